@@ -1,0 +1,30 @@
+"""Foveate: sparse attention for video diffusion transformers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foveate.models.handle import apply
+    from foveate.ops.attention import attention
+    from foveate.sparsity.config import Config
+
+__version__ = "0.1.0"
+__all__ = ["Config", "apply", "attention"]
+
+# Loaded on first use, so that the command line answers before PyTorch is imported.
+_HOMES = {
+    "Config": "foveate.sparsity.config",
+    "apply": "foveate.models.handle",
+    "attention": "foveate.ops.attention",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'foveate' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

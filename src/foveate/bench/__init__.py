@@ -1,0 +1,1 @@
+"""Speed beside dense attention and other sparse kernels, checked before it is timed."""

@@ -1,0 +1,149 @@
+"""The operator benchmark: each contender is checked, then timed forward and backward."""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from foveate.bench import contenders, peers, timing
+from foveate.bench.contenders import Case, Contender, Inputs
+from foveate.kernels import GROUP
+from foveate.ops.backends import resolve
+from foveate.ops.order import Grid, spread
+
+OPERATOR = "Foveate"
+YARDSTICK = "Foveate, queries pooled by 16"
+_CHECKED_GROUPS = 16
+_MOST_ERROR = 0.03  # well above bfloat16's rounding, and well below a wrong key or scale
+
+
+class WrongResultError(ArithmeticError):
+    pass
+
+
+def relative_error(x: Tensor, exact: Tensor) -> float:
+    return float((x.detach().float() - exact.detach()).norm() / exact.detach().norm())
+
+
+def _lineup(
+    case: Case, keeps: Sequence[float], with_peers: bool
+) -> Iterator[tuple[str, float, Callable[[], Contender]]]:
+    q, make = case.inputs[0], functools.partial
+    on_gpu = q.device.type == "cuda"
+    if on_gpu:
+        yield "cuDNN", 1.0, make(contenders.dense, case, SDPBackend.CUDNN_ATTENTION)
+    if with_peers or not on_gpu or torch.cuda.get_device_capability() < (9, 0):
+        name = "FlashAttention-2" if on_gpu else "PyTorch dense"
+        yield name, 1.0, make(contenders.dense, case, SDPBackend.FLASH_ATTENTION)
+    best = resolve("auto", q.device, q.dtype, q.shape[-1])
+    for keep in keeps:
+        yield OPERATOR, keep, make(contenders.operator, case, keep, "auto")
+        yield "Foveate kernel", keep, make(contenders.kernel, case, keep, best)
+        if not (on_gpu and with_peers):
+            continue
+        if best == "hopper":
+            yield "Foveate, Triton", keep, make(contenders.operator, case, keep, "triton")
+        yield "FlexAttention blocks", keep, make(peers.flex_blocks, case, keep)
+        yield "FlexAttention window", keep, make(peers.flex_window, case, keep)
+        if importlib.util.find_spec("fastvideo_kernel"):
+            yield "VSA CUDA", keep, make(peers.vsa, case, keep, "block_sparse_attn_sm90")
+            yield "VSA Triton", keep, make(peers.vsa, case, keep, "block_sparse_attn_triton")
+
+
+def _check(contender: Contender, leaves: list[Tensor]) -> tuple[Tensor, float | None]:
+    """The checked queries' output and the peak memory, once it and all gradients prove right."""
+    rows = contender.rows
+    upstream = torch.zeros_like(leaves[0])
+    upstream[:, rows] = torch.randn_like(upstream[:, rows])
+    with timing.PeakMemory(rows.device) as memory:
+        out = contender.run(*leaves)
+        dq, dk, dv = torch.autograd.grad(out, leaves, upstream)
+    out = out.detach()[:, rows]
+    q, k, v = leaves
+    last = [x.detach()[:, :, -1:].float().requires_grad_() for x in (q[:, rows], k, v)]
+    expected = contender.expect(*last)
+    gradients = torch.autograd.grad(expected, last, upstream[:, rows, -1:].float())
+    pairs = zip((out, dq[:, rows], dk, dv), (expected, *gradients), strict=True)
+    for name, (got, want) in zip(("output", "dQ", "dK", "dV"), pairs, strict=True):
+        if not (error := relative_error(got[:, :, -1:], want)) <= _MOST_ERROR:
+            raise WrongResultError(f"its {name} is off by {error:.3g}, so it was not timed")
+    return out, memory.gib
+
+
+def measure(contender: Contender, exact: Tensor, with_stages: bool = False) -> dict[str, Any]:
+    leaves = [x.detach().requires_grad_() for x in contender.inputs]
+    device, (_, tokens, heads, dim) = exact.device, leaves[0].shape
+    checked, memory = _check(contender, leaves)
+    latest: list[Tensor] = []
+
+    def forward() -> None:
+        latest[:] = [contender.run(*leaves)]
+
+    def backward() -> None:
+        torch.autograd.grad(latest[0], leaves, upstream, retain_graph=True)
+
+    upstream = torch.randn_like(leaves[0])
+    forward_ms, backward_ms = (timing.milliseconds(call, device) for call in (forward, backward))
+    flop = contender.share * tokens**2 * heads * dim
+    row = {
+        "share": contender.share,
+        "error": relative_error(checked, exact),
+        "forward_ms": forward_ms,
+        "backward_ms": backward_ms,
+        "forward_tflops": 4 * flop / forward_ms / 1e9,
+        "backward_tflops": 10 * flop / backward_ms / 1e9,
+        "peak_gib": memory,
+    }
+    if with_stages:
+        repeats = max(1, min(10, round(100 / backward_ms)))
+        row["stages"] = {"forward": timing.stages(forward, repeats)}
+        row["stages"]["backward"] = timing.stages(backward, repeats)
+    return row
+
+
+def run_case(
+    inputs: Inputs,
+    grid: Grid,
+    keeps: Sequence[float],
+    with_peers: bool,
+    with_yardstick: bool,
+    announce: Callable[[str], None],
+) -> list[dict[str, Any]]:
+    """A row for each contender. A baseline or peer that cannot run gets a row that says why."""
+    q, k, v = inputs
+    case = Case(inputs, grid, spread(_CHECKED_GROUPS, math.prod(grid) // GROUP, q.device))
+    heads = (x.split(1, 2) for x in (q[:, case.layout.queries[case.positions]], k, v))
+    exact = torch.cat(
+        [contenders.masked(a.float(), b.float(), c.float()) for a, b, c in zip(*heads, strict=True)], 2
+    )
+    rows: list[dict[str, Any]] = []
+    for name, keep, make in _lineup(case, keeps, with_peers):
+        announce(f"{name}, keep {keep:g}")
+        try:
+            # A compiled backward pass would otherwise overwrite its saved tensors, and run once.
+            with torch._functorch.config.patch(donated_buffer=False):
+                found = measure(make(), exact, with_stages=name == OPERATOR and q.is_cuda)
+        except Exception as error:
+            if name.startswith(OPERATOR):
+                raise
+            found = {"failed": f"{type(error).__name__}: {str(error).strip()[:200]}"}
+        rows.append({"name": name, "keep": keep, **found})
+    for keep in keeps if with_yardstick else ():
+        finer = contenders.finer_selection(case, keep)
+        error_of_finer = relative_error(finer.run(*inputs)[:, finer.rows], exact)
+        rows.append({"name": YARDSTICK, "keep": keep, "share": finer.share, "error": error_of_finer})
+
+    timed = [row for row in rows if "forward_ms" in row]
+    baselines = [row for row in timed if row["share"] == 1 and not row["name"].startswith(OPERATOR)]
+    if not baselines:
+        raise ValueError(f"no dense attention could run: {rows[0]['failed']}")
+    for row in timed:
+        for ratio, parts in (("forward", ["forward_ms"]), ("both", ["forward_ms", "backward_ms"])):
+            fastest = min(sum(baseline[part] for part in parts) for baseline in baselines)
+            row[f"{ratio}_ratio"] = fastest / sum(row[part] for part in parts)
+    return rows

@@ -1,0 +1,101 @@
+"""The step benchmark: training compiled Wan blocks, untouched and with Foveate."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveate.bench import timing
+from foveate.bench.operator import WrongResultError, relative_error
+from foveate.models import wan
+from foveate.models.handle import apply
+from foveate.models.step import loss_and_gradients, make_optimizer, train_step
+from foveate.ops.dense import fastest_dense
+from foveate.ops.order import Grid
+
+
+class Shape(NamedTuple):
+    blocks: int
+    heads: int
+    head_dim: int
+    ffn_dim: int
+    text_tokens: int
+    text_dim: int
+
+
+WAN_1_3B = Shape(4, 12, 128, 8960, 512, 4096)
+"""Four of its thirty blocks, which fit on one card without checkpointing."""
+
+SMALL = Shape(1, 2, 64, 256, 16, 64)
+
+_CHECK_GRID = (2, 16, 16)
+_MOST_ERROR = 0.05
+
+
+def _batch(grid: Grid, shape: Shape, device: torch.device) -> list[Tensor]:
+    clean, noise = torch.randn(2, 1, 16, grid[0], 2 * grid[1], 2 * grid[2], device=device)
+    text = torch.randn(1, shape.text_tokens, shape.text_dim, device=device)
+    return [clean, noise, torch.full((1,), 0.7, device=device), text]
+
+
+def _gradient(model: Any, batch: list[Tensor]) -> Tensor:
+    """The gradient of the self-attention weights, where a wrong kernel shows most."""
+    loss_and_gradients(model, *batch)
+    modules = wan.self_attentions(model).values()
+    return torch.cat([weight.grad.flatten() for attn in modules for weight in attn.parameters()])
+
+
+def _require(what: str, got: Tensor, want: Tensor) -> None:
+    if not (error := relative_error(got, want)) <= _MOST_ERROR:
+        raise WrongResultError(f"{what}: the gradient is off by {error:.3g}, so it was not timed")
+
+
+def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dict[str, Any]:
+    """Forward, backward, clipping and AdamW, under autocast on a GPU."""
+    with device:
+        model = wan.TRANSFORMER(
+            num_layers=shape.blocks,
+            num_attention_heads=shape.heads,
+            attention_head_dim=shape.head_dim,
+            ffn_dim=shape.ffn_dim,
+            text_dim=shape.text_dim,
+        )
+    settings = {"keep": keep, "dispatch": "sparse"}
+    small, batch = _batch(_CHECK_GRID, shape, device), _batch(grid, shape, device)
+    with apply(model, None, **settings, backend="reference"):
+        expected = _gradient(model, small)
+    with apply(model, None, **settings):
+        _require("Foveate beside its reference", _gradient(model, small), expected)
+        uncompiled = _gradient(model, batch)
+
+    if device.type == "cuda":
+        wan.compile_blocks(model)
+    # A rate of zero does all the work of an update, and leaves both sides the same weights.
+    optimizer = make_optimizer(model, 0.0)
+
+    def timed() -> tuple[float, float | None]:
+        with timing.PeakMemory(device) as memory:
+            train_step(model, optimizer, *batch)
+        return timing.milliseconds(lambda: train_step(model, optimizer, *batch), device, 3), memory.gib
+
+    with fastest_dense():
+        dense = _gradient(model, batch)
+        dense_ms, dense_gib = timed()
+        with apply(model, None, **settings) as handle:
+            sparse = _gradient(model, batch)
+            _require("Foveate compiled beside uncompiled", sparse, uncompiled)
+            sparse_ms, sparse_gib = timed()
+    return {
+        "grid": grid,
+        "tokens": math.prod(grid),
+        "keep": keep,
+        **shape._asdict(),
+        "backend": handle.report().backends[0],
+        "dense_ms": dense_ms,
+        "ms": sparse_ms,
+        "ratio": dense_ms / sparse_ms,
+        "gradient_error": relative_error(sparse, dense),
+        "dense_peak_gib": dense_gib,
+        "peak_gib": sparse_gib,
+    }

@@ -1,0 +1,78 @@
+"""Times, memory and the kernels that a call runs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import pairwise
+from statistics import median
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+_STAGES = {
+    "_pool": "pooling",
+    "_normalise": "normalisers",
+    "_rank": "scores",
+    "_threshold": "thresholds",
+    "_forward": "forward kernel",
+    "foveate_forward": "forward kernel",
+    "_row_terms": "before backward",
+    "_backward": "backward kernel",
+    "foveate_backward": "backward kernel",
+    "_finish": "after backward",
+}
+
+
+def milliseconds(call: Callable[[], object], device: torch.device, seconds: float = 0.3) -> float:
+    """The median time of `call`, which has run before, repeated back to back for `seconds`."""
+    first = _times(call, device, 1)[0]
+    if first > 1000 * seconds:
+        return first
+    return median(_times(call, device, min(100, max(3, round(1000 * seconds / first)))))
+
+
+def _times(call: Callable[[], object], device: torch.device, count: int) -> list[float]:
+    if device.type != "cuda":
+        clock = [time.perf_counter()]
+        for _ in range(count):
+            call()
+            clock.append(time.perf_counter())
+        return [1000 * (end - start) for start, end in pairwise(clock)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    torch.cuda.synchronize()
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in pairwise(events)]
+
+
+class PeakMemory:
+    """A context that finds how much GPU memory was allocated in it, at most."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_gpu = device.type == "cuda"
+        self.gib: float | None = None
+
+    def __enter__(self) -> "PeakMemory":
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            self.before = torch.cuda.memory_allocated()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.on_gpu:
+            self.gib = (torch.cuda.max_memory_allocated() - self.before) / 2**30
+
+
+def stages(call: Callable[[], object], repeats: int) -> dict[str, float]:
+    """Milliseconds that the GPU spends in each of Foveate's stages during `call`."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for _ in range(repeats):
+            call()
+        torch.cuda.synchronize()
+    spent: Counter[str] = Counter()
+    for event in trace.key_averages():
+        spent[_STAGES.get(event.key, "other")] += event.self_device_time_total
+    return {stage: micros / 1000 / repeats for stage, micros in spent.items()}

@@ -1,0 +1,32 @@
+"""The `foveate` command. Commands import their jobs when they run, so that help comes at once."""
+
+import sys
+
+import typer
+
+from foveate.cli.bench import bench
+from foveate.cli.compare import compare
+from foveate.cli.demo import demo
+from foveate.cli.generate import generate
+from foveate.cli.train import train
+
+app = typer.Typer(
+    help="Train and run video diffusion transformers faster, with sparse attention.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, train, generate, compare, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    """Run the command. What a user can mend ends in one line, not a traceback."""
+    try:
+        app()
+    except (OSError, ValueError, ImportError, ArithmeticError, MemoryError) as error:
+        sys.exit(f"Error: {' '.join(str(error).split()) or type(error).__name__}")
+    except RuntimeError as error:
+        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
+            raise
+        sys.exit("Error: out of memory; try fewer frames or a smaller size")

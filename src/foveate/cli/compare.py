@@ -1,0 +1,67 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from foveate.cli import options
+from foveate.cli.tables import print_table
+
+
+def compare(
+    model: options.Model,
+    prompt: Annotated[
+        list[str] | None, Option(help="May be repeated. For a run, six of its captions by default.")
+    ] = None,
+    out: Annotated[Path, Option(help="The folder for the videos and figures.")] = Path("compare"),
+    negative_prompt: options.NegativePrompt = "",
+    seed: options.Seed = 0,
+    frames: options.Frames = None,
+    height: options.Height = None,
+    width: options.Width = None,
+    steps: options.Steps = None,
+    guidance: options.Guidance = None,
+    keep: options.Keep = None,
+    mass: options.Mass = None,
+    tail: options.Tail = None,
+    dispatch: options.Dispatch = None,
+    tolerance: options.Tolerance = None,
+    backend: options.Backend = None,
+) -> None:
+    """Generate with dense attention and with Foveate from the same seeds, and compare."""
+    from foveate.generate import compare as job
+    from foveate.generate.samplers import load_sampler
+
+    sampler = load_sampler(model)
+    attention = options.attention_config(
+        sampler.attention,
+        keep=keep, mass=mass, tail=tail, dispatch=dispatch, tolerance=tolerance, backend=backend,
+    )  # fmt: skip
+    requests = [
+        sampler.request(
+            prompt=text, negative_prompt=negative_prompt, seed=seed + index,
+            frames=frames, height=height, width=width, steps=steps, guidance=guidance,
+        )
+        for index, text in enumerate(prompt or sampler.prompts[:6] or [_PROMPT])
+    ]  # fmt: skip
+    print_comparison(job.compare(sampler, requests, attention, out))
+    print(f"The videos, dense on the left, and {job.RESULTS} are in {out}")
+
+
+_PROMPT = "A dog runs along a beach at sunset, and waves break behind it."
+
+
+def print_comparison(results: dict[str, Any]) -> None:
+    rows = [
+        (
+            row["prompt"],
+            f"{row['dense_seconds']:.2f}",
+            f"{row['seconds']:.2f}",
+            f"{row['dense_seconds'] / row['seconds']:.2f}×",
+            f"{row['keep']:.1%}",
+            "same" if row["psnr"] is None else f"{row['psnr']:.1f}",
+            f"{row['ssim']:.3f}",
+        )
+        for row in [*results["videos"], {"prompt": "mean", **results["mean"]}]
+    ]
+    columns = ("prompt", "dense s", "Foveate s", "speed", "keys", "PSNR dB", "SSIM")
+    print_table(f"Foveate beside dense attention on {results['device']}", columns, rows)

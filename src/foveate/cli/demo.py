@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from foveate.cli import options
+from foveate.cli.compare import print_comparison
+
+
+def demo(
+    clips: Annotated[
+        Path | None, Argument(help="A folder of clips with a metadata.csv. By default, drawn shapes.")
+    ] = None,
+    out: Annotated[Path, Option(help="The folder to fill.")] = Path("demo"),
+    steps: Annotated[int | None, Option(min=1, help="Training steps.")] = None,
+    keep: options.Keep = None,
+    backend: options.Backend = None,
+) -> None:
+    """Train a small model, generate with it, and compare with dense attention."""
+    attention = options.training_config(keep=keep, backend=backend)
+    from foveate import demo as job
+
+    report = job.demo(clips, out, attention, steps)
+    print_comparison(report["compare"])
+    print(
+        "Trained {steps} steps, the last at {tokens} tokens with {attention} attention in "
+        "{seconds_per_step:.3f} s each; the loss fell from {first_loss:.3f} to "
+        "{last_loss:.3f}.".format(**report["training"])
+    )
+    if report["training"]["attention"] == "reference":
+        print("The PyTorch reference ran, which is slow: the speed comes from the GPU kernels.")
+    print(f"A video: {out / job.SAMPLE}\nSide by side: {out / 'compare'}\nReport: {out / job.REPORT}")

@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from foveate.cli import options
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[str, Option(help="What the video shows.")],
+    out: Annotated[Path, Option(help="The .mp4 file to write.")],
+    negative_prompt: options.NegativePrompt = "",
+    seed: options.Seed = 0,
+    frames: options.Frames = None,
+    height: options.Height = None,
+    width: options.Width = None,
+    steps: options.Steps = None,
+    guidance: options.Guidance = None,
+    keep: options.Keep = None,
+    mass: options.Mass = None,
+    tail: options.Tail = None,
+    dispatch: options.Dispatch = None,
+    tolerance: options.Tolerance = None,
+    backend: options.Backend = None,
+) -> None:
+    """Make a video from a prompt."""
+    if out.suffix.lower() != ".mp4" or out.is_dir():
+        raise ValueError(f"--out must name an .mp4 file, not {out}")
+    from foveate.data.video import write_video
+    from foveate.files import check_writable
+    from foveate.generate.samplers import load_sampler
+    from foveate.models.handle import apply
+
+    sampler = load_sampler(model)
+    attention = options.attention_config(
+        sampler.attention,
+        keep=keep, mass=mass, tail=tail, dispatch=dispatch, tolerance=tolerance, backend=backend,
+    )  # fmt: skip
+    request = sampler.request(
+        prompt=prompt, negative_prompt=negative_prompt, seed=seed,
+        frames=frames, height=height, width=width, steps=steps, guidance=guidance,
+    )  # fmt: skip
+    check_writable(out.parent)
+    with apply(sampler.pipeline, attention) as handle:
+        write_video(out, sampler(request), sampler.fps)
+    print(f"{handle.report()}\nThe video is {out}")

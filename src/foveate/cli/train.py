@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from foveate.cli import options
+
+
+def train(
+    clips: Annotated[Path, Argument(help="A folder of clips with a metadata.csv.")],
+    out: Annotated[Path, Option(help="The run's folder.")],
+    model: Annotated[
+        str | None, Option(help="A preset: tiny (the default on a CPU) or small (on a GPU).")
+    ] = None,
+    steps: Annotated[int | None, Option(min=1, help="Steps in all; more extend a run.")] = None,
+    seed: options.Seed = 0,
+    keep: options.Keep = None,
+    mass: options.Mass = None,
+    tail: options.Tail = None,
+    dispatch: options.Dispatch = None,
+    tolerance: options.Tolerance = None,
+    backend: options.Backend = None,
+) -> None:
+    """Train a model on clips, with sparse attention. The same command resumes."""
+    attention = options.training_config(
+        keep=keep, mass=mass, tail=tail, dispatch=dispatch, tolerance=tolerance, backend=backend
+    )
+    from foveate.train import trainer
+
+    trainer.train(clips, out, attention, model, steps, seed)
+    print(f"The run is in {out}")

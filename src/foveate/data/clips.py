@@ -1,0 +1,49 @@
+"""A folder's usable clips, encoded."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from foveate.data.codec import Codec
+from foveate.data.manifest import Clip
+from foveate.data.video import read_video
+from foveate.progress import bar, say
+
+
+class Size(NamedTuple):
+    """Clips need `frames` frames, and are trimmed to `most_frames`."""
+
+    frames: int
+    most_frames: int
+    height: int
+    width: int
+
+
+def _videos(clips: list[Clip], size: Size, title: str) -> Iterator[tuple[Clip, Tensor]]:
+    usable = trimmed = 0
+    with bar(title, len(clips)) as advance:
+        for clip in clips:
+            advance()
+            try:
+                video = read_video(clip.path, size.most_frames + 1, size.height, size.width)
+            except ValueError as error:
+                say(f"Skipped {clip.path}: {error}")
+                continue
+            if len(video) < size.frames:
+                say(f"Skipped {clip.path}: it has {len(video)} of the {size.frames} frames needed")
+                continue
+            usable, trimmed = usable + 1, trimmed + (len(video) > size.most_frames)
+            yield clip, video[: size.most_frames]
+    if not usable:
+        raise ValueError(f"none of the {len(clips)} clips can be read and has {size.frames} frames")
+    say(f"Kept {usable} of {len(clips)} clips, {trimmed} trimmed to {size.most_frames} frames")
+
+
+def fit_codec(clips: list[Clip], size: Size) -> Codec:
+    return Codec.fit(video for _, video in _videos(clips, size, "Fitting the codec"))
+
+
+def encode_clips(clips: list[Clip], size: Size, codec: Codec) -> list[tuple[Clip, Tensor]]:
+    """Each usable clip with its latents, in float16."""
+    return [(clip, codec.encode(video).half()) for clip, video in _videos(clips, size, "Encoding")]

@@ -1,0 +1,1 @@
+"""Making videos, and comparing accelerated ones with dense ones."""

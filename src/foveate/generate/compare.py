@@ -1,0 +1,78 @@
+"""The same requests with dense attention and with Foveate: time, fidelity and both videos."""
+
+import dataclasses
+import math
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate.data.video import write_video
+from foveate.files import check_writable, write_json
+from foveate.generate.fidelity import psnr, ssim
+from foveate.generate.samplers import Request, Sampler
+from foveate.models.handle import apply
+from foveate.devices import device_name
+from foveate.sparsity.config import Config
+
+RESULTS = "compare.json"
+_FORMAT = "foveate-compare", 1
+
+
+def _timed(sampler: Sampler, request: Request, title: str) -> tuple[Tensor, float]:
+    start = time.perf_counter()
+    video = sampler(request, title)
+    return video, time.perf_counter() - start
+
+
+def compare(
+    sampler: Sampler, requests: list[Request], attention: Config, folder: Path
+) -> dict[str, Any]:
+    """Write a side-by-side video for each request, dense on the left, and return the results.
+
+    PSNR is None for videos that are the same, and its mean is over the others.
+    """
+    check_writable(folder)
+    # Kernels compile at first use, which is no part of either time.
+    warm_up = dataclasses.replace(requests[0], steps=min(4, requests[0].steps))
+    sampler(warm_up, "Warming up dense")
+    with apply(sampler.pipeline, attention):
+        sampler(warm_up, "Warming up Foveate")
+
+    rows = []
+    for number, request in enumerate(requests, 1):
+        count = f"{number}/{len(requests)}"
+        dense, dense_seconds = _timed(sampler, request, f"Dense {count}")
+        with apply(sampler.pipeline, attention) as handle:
+            fast, seconds = _timed(sampler, request, f"Foveate {count}")
+        name = f"{number:02}.mp4"
+        write_video(folder / name, torch.cat([dense, fast], 2), sampler.fps)
+        pair = dense.to(sampler.device), fast.to(sampler.device)
+        decibels, report = psnr(*pair), handle.report()
+        rows.append(
+            {
+                **dataclasses.asdict(request),
+                "video": name,
+                "dense_seconds": dense_seconds,
+                "seconds": seconds,
+                "psnr": decibels if math.isfinite(decibels) else None,
+                "ssim": ssim(*pair),
+                "keep": report.keep,
+                "report": dataclasses.asdict(report),
+            }
+        )
+    mean: dict[str, float | None] = {}
+    for name in ("dense_seconds", "seconds", "psnr", "ssim", "keep"):
+        values = [row[name] for row in rows if row[name] is not None]
+        mean[name] = fmean(values) if values else None
+    results = {
+        "device": device_name(sampler.device),
+        "attention": dataclasses.asdict(attention),
+        "mean": mean,
+        "videos": rows,
+    }
+    write_json(folder / RESULTS, *_FORMAT, results)
+    return results

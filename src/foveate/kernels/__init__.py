@@ -1,0 +1,17 @@
+"""GPU kernels: tensors in, tensors out. This file holds the sizes that they share with `ops`."""
+
+GROUP = 128
+"""Queries that share one selection of keys."""
+
+CUBE = 64
+"""Keys that the tail pools into one. A cube's selection is one 64-bit word."""
+
+SAMPLE = 4096
+"""Keys from which selection estimates each softmax normaliser and each threshold."""
+
+# A key's rank is its score's float32 bits, with the lowest ones replaced by a permutation of its
+# position. Equal scores are thereby spread evenly over the video, and never tie within a sample
+# of consecutive keys.
+TIE_MASK = SAMPLE - 1
+TIE_STEP = 2531
+SCORE_MASK = 0x7FFFFFFF - TIE_MASK

@@ -1,0 +1,68 @@
+"""Compiling the kernels with NVRTC, which comes with PyTorch, and launching them."""
+
+import ctypes
+import functools
+from importlib.resources import files
+from typing import Any
+
+import torch
+from cuda.bindings import driver, nvrtc
+
+SHARED_BYTES = 227 * 1024
+_THREADS = 384
+TUNE = {"FENCE": "", "PINGPONG": 1, "SKIP": 0, "SPLIT": 1, "EARLY": 1, "NOSCATTER": 0}
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status.value != 0:
+        raise RuntimeError(f"Foveate's Hopper kernels failed with {status.name}")
+    return values[0] if values else None
+
+
+def compile_kernel(name: str, dim: int, dtype: torch.dtype) -> tuple[bytes, str]:
+    """The cubin of `name`.cu, and the assembler's report on it. Needs no GPU."""
+    folder = files("foveate.kernels.hopper")
+    source = "".join(
+        f'#line 1 "{part}"\n' + folder.joinpath(part).read_text(encoding="utf-8")
+        for part in ("ptx.cuh", "keys.cuh", f"{name}.cu")
+    )
+    macros = {"DIM": dim, "BF16": int(dtype == torch.bfloat16), "SHARED_BYTES": SHARED_BYTES, **TUNE}
+    options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v"]
+    options += [f"-D{macro}={value}" for macro, value in macros.items()]
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        _checked(nvrtc.nvrtcGetProgramLog(program, log))
+        report = log.rstrip(b"\0").decode(errors="replace")
+        if status.value != 0:
+            raise RuntimeError(
+                f"NVRTC could not compile Foveate's {name} kernel; backend='triton' does without "
+                f"it.\n{report}"
+            )
+        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return bytes(cubin), report
+
+
+@functools.cache
+def _loaded(name: str, dim: int, dtype: torch.dtype, device: torch.device) -> Any:
+    # A module belongs to the current device's context, so `device` keys the cache.
+    module = _checked(driver.cuModuleLoadData(compile_kernel(name, dim, dtype)[0]))
+    function = _checked(driver.cuModuleGetFunction(module, f"foveate_{name}".encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(function, limit, SHARED_BYTES))
+    return function
+
+
+def launch(name: str, like: torch.Tensor, blocks: int, *structs: list[int]) -> None:
+    """Run the kernel for `like`'s head size and dtype. Each struct is a list of 64-bit fields."""
+    function = _loaded(name, like.shape[-1], like.dtype, like.device)
+    values = [(ctypes.c_int64 * len(fields))(*fields) for fields in structs]
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    stream = driver.CUstream(torch.cuda.current_stream(like.device).cuda_stream)
+    shape = (blocks, 1, 1, _THREADS, 1, 1, SHARED_BYTES)
+    _checked(driver.cuLaunchKernel(function, *shape, stream, ctypes.addressof(pointers), 0))

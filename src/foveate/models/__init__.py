@@ -1,0 +1,1 @@
+"""`foveate.apply`, and an adapter for each family of models."""

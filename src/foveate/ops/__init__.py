@@ -1,0 +1,1 @@
+"""The attention operator and its parts, each with a PyTorch reference."""

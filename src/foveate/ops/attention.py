@@ -1,0 +1,174 @@
+"""`foveate.attention`: the public operator, and the checks on what it is given."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from foveate.kernels import GROUP
+from foveate.ops.backends import check_backend
+from foveate.ops.dense import dense_attention
+from foveate.ops.order import Grid, layout_of
+from foveate.ops.selection import keep_for_mass, select
+from foveate.ops.sparse import attend
+
+DEFAULT_KEEP = 0.1
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Grid,
+    keep: float | None = None,
+    mass: float | None = None,
+    tail: bool = True,
+    text_tokens: int = 0,
+    text_first: bool = False,
+    text_mask: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Self-attention over a video, exact on each query group's critical keys.
+
+    Args:
+        q, k, v: `[batch, tokens, heads, head_dim]`, video tokens in (t, h, w) raster order.
+        grid: the video's size in tokens, `(t, h, w)`.
+        keep: share of the video's keys that a group attends exactly; 1.0 is dense attention.
+            0.1 when neither this nor `mass` is given.
+        mass: instead of `keep`, the share of attention mass to hold. Each head gets its own count.
+        tail: estimate the other keys from pooled keys. False drops them.
+        text_tokens: text tokens in the sequence. They attend every key, and every query attends
+            them.
+        text_first: the text comes before the video, not after it.
+        text_mask: bool `[batch, text_tokens]`, false for text keys that are padding.
+        backend: "auto", "reference", "triton" or "hopper".
+
+    Returns:
+        A tensor shaped like `q`.
+    """
+    _check_tensors(q, k, v)
+    q, k, v = autocast_inputs(q, k, v)
+    _check_dtypes(q, k, v)
+    _check_grid(grid, text_tokens, q.shape[1])
+    _check_text_mask(text_mask, text_tokens, q)
+    check_budget(keep, mass)
+    check_flag("tail", tail)
+    check_backend(backend)
+    if q.numel() == 0:
+        return q + k + v
+
+    grid = (grid[0], grid[1], grid[2])
+    video = q.shape[1] - text_tokens
+    if text_tokens == 0:
+        text_mask = None
+    if backend == "auto" and (keep == 1 or mass == 1):
+        sides = (0, video) if text_first else (video, 0)
+        key_mask = None if text_mask is None else pad(text_mask, sides, value=True)
+        return dense_attention(q, k, v, key_mask)
+    if text_tokens > 0 and text_mask is None:
+        text_mask = q.new_ones(q.shape[0], text_tokens, dtype=torch.bool)
+
+    layout = layout_of(grid, q.device, text_mask, text_first)
+    # A product, unlike torch.full, lets a compiled caller change the number without recompiling.
+    one = q.new_ones(1, 1, dtype=torch.float32)
+    if mass is not None:
+        shares = keep_for_mass(q.detach(), k.detach(), layout.keys, video, one * mass)
+    else:
+        shares = one * (DEFAULT_KEEP if keep is None else keep)
+    shares = shares[:, :, None]
+    if text_tokens > 0:
+        position = torch.arange(0, layout.queries.shape[0], GROUP, device=q.device)
+        shares = torch.where(position < video, shares, 1.0)
+    selection = select(q, k, layout, shares, backend)
+    return attend(q, k, v, selection, layout, tail, backend).out
+
+
+def autocast_inputs(*tensors: Tensor) -> list[Tensor]:
+    """Under autocast, the tensors in its dtype, as PyTorch's own attention takes them."""
+    kind = tensors[0].device.type
+    if not torch.is_autocast_enabled(kind):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(kind)
+    return [x.to(dtype) if x.dtype in _DTYPES[:3] else x for x in tensors]
+
+
+def check_budget(keep: float | None, mass: float | None) -> None:
+    if keep is not None and mass is not None:
+        raise ValueError("give keep or mass, not both")
+    for name, share in (("keep", keep), ("mass", mass)):
+        if share is not None:
+            check_share(name, share)
+
+
+def check_share(name: str, share: float) -> None:
+    if isinstance(share, bool) or not isinstance(share, (int, float)):
+        raise TypeError(f"{name} must be a number in (0, 1], not {type(share).__name__}")
+    if not 0 < share <= 1:
+        raise ValueError(f"{name} must be in (0, 1], not {share}")
+
+
+def check_flag(name: str, flag: bool) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be True or False, not {flag!r}")
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+        if x.ndim != 4:
+            raise ValueError(
+                f"{name} must have the shape [batch, tokens, heads, head_dim], not {list(x.shape)}"
+            )
+    if not q.shape == k.shape == v.shape:
+        raise ValueError(
+            f"q, k and v must have one shape, not {list(q.shape)}, {list(k.shape)} "
+            f"and {list(v.shape)}"
+        )
+    if not q.device == k.device == v.device:
+        raise ValueError(
+            f"q, k and v must be on one device, not {q.device}, {k.device} and {v.device}"
+        )
+
+
+def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}")
+    if q.dtype not in _DTYPES:
+        raise TypeError(f"the dtype must be bfloat16, float16, float32 or float64, not {q.dtype}")
+
+
+def _is_whole(number: object) -> bool:
+    return isinstance(number, (int, torch.SymInt)) and not isinstance(number, bool)
+
+
+def _check_grid(grid: Grid, text_tokens: int, tokens: int) -> None:
+    if not isinstance(grid, (tuple, list)) or not all(_is_whole(side) for side in grid):
+        raise TypeError(f"grid must be three integers (t, h, w), not {grid!r}")
+    if len(grid) != 3 or any(side < 1 for side in grid):
+        raise ValueError(f"grid must be three positive integers (t, h, w), not {grid!r}")
+    if not _is_whole(text_tokens):
+        raise TypeError(f"text_tokens must be an integer, not {text_tokens!r}")
+    if text_tokens < 0:
+        raise ValueError(f"text_tokens must not be negative, and is {text_tokens}")
+    video = grid[0] * grid[1] * grid[2]
+    if video + text_tokens != tokens:
+        raise ValueError(
+            f"grid {tuple(grid)} has {video} tokens and text_tokens is {text_tokens}, but q has "
+            f"{tokens} tokens; the layout is [batch, tokens, heads, head_dim]"
+        )
+
+
+def _check_text_mask(mask: Tensor | None, text_tokens: int, q: Tensor) -> None:
+    if mask is None:
+        return
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        raise TypeError("text_mask must be a bool tensor that is true for real text tokens")
+    if mask.shape != (q.shape[0], text_tokens):
+        raise ValueError(
+            f"text_mask must have the shape [batch, text_tokens] = {[q.shape[0], text_tokens]}, "
+            f"not {list(mask.shape)}"
+        )
+    if mask.device != q.device:
+        raise ValueError(f"text_mask is on the device {mask.device}, and q is on {q.device}")

@@ -1,0 +1,98 @@
+"""The nested token order, and where video and text tokens lie in a sequence."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from foveate.kernels import GROUP
+
+Grid = tuple[int, int, int]
+
+
+class Layout(NamedTuple):
+    """Which rows of q form each group, and which rows of k and v form each cube.
+
+    The orders are int32 row numbers, padded with -1 to whole groups. `queries` names every row of
+    q once. `keys` names the keys that can be selected; the other rows of k are text keys, which
+    start at `text_start` and are attended where `text_mask` `[batch, text tokens]` is true.
+    """
+
+    queries: Tensor
+    keys: Tensor
+    text_mask: Tensor | None = None
+    text_start: int = 0
+
+
+def cube_order(grid: Grid) -> Tensor:
+    """Raster indices, ordered so that every aligned run of 2^n tokens is compact in the video.
+
+    Each run is halved across its longest side. Sides that are powers of two give exact cubes:
+    4×4×8 for 128 tokens, 4×4×4 for 64. Other grids give near-cubes, with no padding between them.
+    """
+    tokens = math.prod(grid)
+    position = torch.arange(tokens, device="cpu")
+    coordinates = torch.stack(torch.unravel_index(position, grid), 1)
+    order = position
+    for level in range((tokens - 1).bit_length(), 1, -1):
+        run = position >> level
+        points = coordinates[order]
+        filled = torch.cat([points, points[-1:].expand(-tokens % (1 << level), 3)])
+        low, high = filled.view(-1, 1 << level, 3).aminmax(dim=1)
+        axis = (high - low).argmax(1)[run]
+        along = points.gather(1, axis[:, None])[:, 0]
+        order = order[(run * max(grid) + along).argsort(stable=True)]
+    return order
+
+
+def whole_groups(rows: Tensor) -> Tensor:
+    """`rows` as an order: int32, padded with -1."""
+    return pad(rows.to(torch.int32), (0, -rows.shape[0] % GROUP), value=-1)
+
+
+def spread(count: int, among: int, device: torch.device, turn: int = 0) -> Tensor:
+    """`count` distinct positions below `among`, one from each of `count` equal stretches.
+
+    The place within a stretch is scrambled, so that no period of the video can hide from the
+    sample. Each `turn` gives other places.
+    """
+    count = min(count, among)
+    stretch = torch.arange(count + 1, device=device)
+    edges = stretch * among // count
+    mixed = (stretch[:-1] + turn * count + 1) * 2654435761 % 2**31
+    return edges[:-1] + (mixed * mixed >> 24) % edges.diff()
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_order(grid: Grid, start: int, device: torch.device) -> Tensor:
+    return whole_groups(cube_order(grid) + start).to(device)
+
+
+@torch.library.custom_op("foveate::video_order", mutates_args=())
+def video_order(grid: Sequence[int], start: int, device: torch.device) -> Tensor:
+    """The order of a video whose tokens begin at row `start`."""
+    return _cached_order(tuple(grid), start, device).clone()
+
+
+@video_order.register_fake
+def _(grid: Sequence[int], start: int, device: torch.device) -> Tensor:
+    groups = (math.prod(grid) + GROUP - 1) // GROUP
+    return torch.empty(groups * GROUP, dtype=torch.int32, device=device)
+
+
+def layout_of(
+    grid: Grid, device: torch.device, text_mask: Tensor | None = None, text_first: bool = False
+) -> Layout:
+    """The layout of self-attention over a video and its text. Text queries get the last groups."""
+    if text_mask is None:
+        order = video_order(grid, 0, device)
+        return Layout(order, order)
+    text = text_mask.shape[1]
+    order = video_order(grid, text if text_first else 0, device)
+    start = 0 if text_first else grid[0] * grid[1] * grid[2]
+    text_rows = whole_groups(torch.arange(start, start + text, device=device))
+    return Layout(torch.cat([order, text_rows]), order, text_mask, start)

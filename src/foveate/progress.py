@@ -1,0 +1,45 @@
+"""Progress bars and remarks, on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+
+def say(text: str) -> None:
+    """Print `text` as it is: captions and paths may look like markup."""
+    Console(stderr=True).print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def bar(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(note=None)`. In a log file, a line is printed at each tenth instead."""
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    with Progress(*columns, console=console) as progress:
+        task = progress.add_task(title, total=total, completed=done, note="")
+
+        def advance(note: str | None = None) -> None:
+            progress.advance(task)
+            if note is not None:
+                progress.update(task, note=note)
+            state = progress.tasks[0]
+            if not console.is_terminal and total >= 100 and state.completed % (total // 10) == 0:
+                say(f"{title} {state.completed:.0f}/{total} {state.fields['note']}")
+
+        yield advance

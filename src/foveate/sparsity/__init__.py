@@ -1,0 +1,1 @@
+"""Deciding, block by block and step by step, how many keys attention keeps."""

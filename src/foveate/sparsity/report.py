@@ -1,0 +1,83 @@
+"""What ran, what it saved and how sure it is."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class BlockReport:
+    """One block's self-attention since `apply`.
+
+    Attributes:
+        sparse_calls: calls that ran sparse.
+        dense_calls: calls that ran dense, counted by the reason.
+        keep: the mean share of keys in the sparse calls, or None if there were none.
+        error: the largest relative error that a check accepted, or None if it accepted none.
+    """
+
+    name: str
+    sparse_calls: int
+    dense_calls: dict[str, int]
+    keep: float | None
+    error: float | None
+
+
+@dataclass(frozen=True)
+class Report:
+    """Every block's account. Print it for a table."""
+
+    blocks: tuple[BlockReport, ...]
+    backends: tuple[str, ...]
+
+    @property
+    def sparse_calls(self) -> int:
+        return sum(block.sparse_calls for block in self.blocks)
+
+    @property
+    def dense_calls(self) -> int:
+        return sum(sum(block.dense_calls.values()) for block in self.blocks)
+
+    @property
+    def keep(self) -> float:
+        """The share of keys attended exactly, as a mean over all calls, dense ones included."""
+        calls = self.sparse_calls + self.dense_calls
+        sparse = sum(block.sparse_calls * (block.keep or 0) for block in self.blocks)
+        return (sparse + self.dense_calls) / calls if calls else 1.0
+
+    def __str__(self) -> str:
+        calls = self.sparse_calls + self.dense_calls
+        if calls == 0:
+            return "Foveate: no attention has run yet"
+        backends = f" ({', '.join(self.backends)})" if self.backends else ""
+        width = max(len(block.name) for block in self.blocks)
+        lines = [
+            f"Foveate: {self.sparse_calls} of {calls} attention calls ran sparse{backends}; "
+            f"{self.keep:.1%} of all keys were attended exactly",
+            f"{'block':<{width}}  sparse   keep      error  dense, and why",
+        ]
+        for block in self.blocks:
+            keep = "-" if block.keep is None else f"{block.keep:.1%}"
+            error = "unchecked" if block.sparse_calls else "-"
+            error = error if block.error is None else f"{block.error:.3f}"
+            dense = "; ".join(f"{count} {why}" for why, count in block.dense_calls.items()) or "0"
+            lines.append(
+                f"{block.name:<{width}}  {block.sparse_calls:>6}  {keep:>5}  {error:>9}  {dense}"
+            )
+        return "\n".join(lines)
+
+
+@dataclass
+class Tally:
+    """A block's running account. `keep_sum` stays on the device when the count is decided there."""
+
+    name: str
+    sparse_calls: int = 0
+    dense_calls: Counter[str] = field(default_factory=Counter)
+    keep_sum: float | Tensor = 0.0
+    error: float | None = None
+
+    def report(self) -> BlockReport:
+        keep = float(self.keep_sum) / self.sparse_calls if self.sparse_calls else None
+        return BlockReport(self.name, self.sparse_calls, dict(self.dense_calls), keep, self.error)

@@ -1,0 +1,102 @@
+import math
+
+import pytest
+import torch
+
+from foveate.kernels import SAMPLE
+from foveate.ops.bits import pack, unpack
+from foveate.ops.order import layout_of
+from foveate.ops.selection import keep_for_mass, select
+from tests import oracle
+from tests.oracle import DEVICE
+
+BACKENDS = ["reference", "triton"]
+
+
+def chosen_by(q, k, grid, keep, backend, **options):
+    layout = layout_of(grid, DEVICE)
+    keep = torch.as_tensor(keep, device=DEVICE).view(1, -1, 1)
+    return unpack(select(q, k, layout, keep, backend, **options)), layout
+
+
+def inputs(grid, heads=1, dim=64):
+    return oracle.randn(1, math.prod(grid), heads, dim, dtype=torch.float16, device=DEVICE, count=2)
+
+
+def test_bits_are_in_key_order_from_the_low_end():
+    chosen = torch.zeros(64, dtype=torch.bool)
+    chosen[[0, 31, 34]] = True
+    assert pack(chosen).tolist() == [1 - 2**31, 4]
+    assert torch.equal(unpack(pack(chosen)), chosen)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("dim", "query_pool"), [(64, 32), (96, 16), (16, 128), (32, 64)])
+def test_each_head_keeps_its_own_count_of_the_best_keys(backend, dim, query_pool):
+    grid, tokens = (3, 7, 13), 273
+    q, k = inputs(grid, 2, dim)
+    chosen, layout = chosen_by(4 * q, k, grid, [0.1, 0.4], backend, query_pool=query_pool)
+    assert chosen.sum(-1).tolist() == [[[27] * 3, [109] * 3]]
+    order = layout.keys[:tokens].long()
+    for group, rows in enumerate(order.split(128)):
+        means = torch.stack([4 * q[0, run].double().mean(0) for run in rows.split(query_pool)])
+        sizes = torch.tensor([len(run) for run in rows.split(query_pool)], device=DEVICE)
+        logits = torch.einsum("phd,khd->hpk", means, k[0, order].double()) / math.sqrt(dim)
+        for head, scores in enumerate((logits.softmax(-1) * sizes[:, None]).sum(1)):
+            kept = chosen[0, head, group, :tokens]
+            assert scores[kept].min() > 0.99 * scores[~kept].max()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("fill", [0.0, 1.0, math.inf, -math.inf, math.nan])
+def test_ties_infinities_and_nan_give_the_right_count_of_real_keys(backend, fill):
+    q, k = inputs((1, 10, 20))
+    chosen, _ = chosen_by(torch.full_like(q, fill), k.sign(), (1, 10, 20), 0.25, backend)
+    assert (chosen.sum(-1) == 50).all() and not chosen[..., 200:].any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("tokens", [1, 127, 129])
+def test_padding_is_never_selected_and_no_group_is_left_empty(backend, tokens):
+    q, k = inputs((1, 1, tokens), heads=2)
+    chosen, _ = chosen_by(q.abs(), -k.abs(), (1, 1, tokens), [1e-9, 1.0], backend)
+    assert (chosen[0, 0].sum(-1) == 1).all()
+    assert chosen[0, 1, :, :tokens].all() and not chosen[..., tokens:].any()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("tied", [False, True])
+def test_past_the_sample_size_the_share_is_met_closely(backend, tied):
+    grid = (5, 30, 41)
+    assert math.prod(grid) > SAMPLE
+    q, k = inputs(grid, dim=16)
+    chosen, _ = chosen_by(q * (not tied), k, grid, 0.1, backend)
+    shares = chosen.sum(-1) / math.prod(grid)
+    assert (shares - 0.1).abs().max() < 0.015  # three binomial deviations
+    # Tied groups all make the same draw, so their mean is no nearer.
+    assert tied or abs(shares.mean() - 0.1) < 0.003
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+def test_kernels_and_reference_agree_on_a_long_video(dim):
+    q, k = (x.bfloat16() for x in inputs((21, 30, 52), 2, dim))
+    kernel, reference = (chosen_by(4 * q, k, (21, 30, 52), 0.1, b)[0] for b in BACKENDS)
+    assert (kernel & reference).sum() > 0.985 * (kernel | reference).sum()
+
+
+def test_mass_is_held_and_a_sharp_head_needs_fewer_keys():
+    grid, tokens = (4, 16, 16), 1024
+    place = torch.stack(torch.unravel_index(torch.arange(tokens), grid), 1).float()
+    angles = place @ torch.randn(3, 32) / 6
+    features = torch.cat([angles.sin(), angles.cos()], 1)[None, :, None]
+    q = (features * torch.tensor([0.3, 4.0])[:, None]).to(DEVICE)
+    k = features.expand_as(q).to(DEVICE)
+    layout = layout_of(grid, DEVICE)
+    keep = keep_for_mass(q, k, layout.keys, tokens, torch.tensor(0.9, device=DEVICE))
+    assert keep[0, 1] < 0.5 * keep[0, 0]
+    chosen, _ = chosen_by(q, k, grid, keep, "reference")
+    order = layout.keys.long()
+    weights = torch.einsum("bqhd,bkhd->bhqk", q[:, order], k[:, order]).div(8).softmax(-1)
+    held = (weights * chosen.repeat_interleave(128, 2)).sum(-1).mean(-1)
+    assert (held - 0.9).abs().max() < 0.015
