@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from foveate.files import read_json, write_json
-from foveate.kernels import CUBE, GROUP
-from foveate.ops.selection import QUERY_POOL
+from foveate.kernels import CENTRES, CUBE, GROUP
 from foveate.sparsity.config import Config
 
 RECIPE = "run.json"
@@ -17,7 +16,7 @@ CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 
 _FORMAT = "foveate-run", 1
-_SHAPES = {"order": "bisection", "group": GROUP, "cube": CUBE, "query_pool": QUERY_POOL}
+_SHAPES = {"order": "bisection", "group": GROUP, "cube": CUBE, "centres": CENTRES}
 
 
 @dataclass(frozen=True, kw_only=True)

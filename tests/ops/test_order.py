@@ -21,10 +21,10 @@ def test_every_token_comes_once(grid):
     assert cube_order(grid).sort().values.tolist() == list(range(math.prod(grid)))
 
 
-@pytest.mark.parametrize("cube", [(2, 2, 4), (2, 4, 4), (4, 4, 4), (4, 4, 8), (4, 8, 8)])
+@pytest.mark.parametrize("cube", [(4, 2, 2), (4, 2, 4), (4, 4, 4), (8, 4, 4), (8, 4, 8)])
 def test_every_run_of_a_regular_grid_is_a_cube(cube):
     runs = points((8, 16, 32)).view(-1, math.prod(cube), 3)
-    sides = (runs.amax(1) - runs.amin(1) + 1).sort().values
+    sides = runs.amax(1) - runs.amin(1) + 1
     assert (sides == torch.tensor(cube)).all()
 
 

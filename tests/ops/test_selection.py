@@ -8,19 +8,31 @@ from foveate.ops.bits import pack, unpack
 from foveate.ops.order import layout_of
 from foveate.ops.selection import keep_for_mass, select
 from tests import oracle
-from tests.oracle import DEVICE
+from tests.oracle import DEVICE, KERNELS
 
-BACKENDS = ["reference", "triton"]
+BACKENDS = ["reference", *KERNELS]
 
 
-def chosen_by(q, k, grid, keep, backend, **options):
+def chosen_by(q, k, grid, keep, backend):
+    if backend == "hopper" and q.shape[-1] not in (64, 128):
+        pytest.skip("the Hopper kernels take head sizes 64 and 128")
     layout = layout_of(grid, DEVICE)
     keep = torch.as_tensor(keep, device=DEVICE).view(1, -1, 1)
-    return unpack(select(q, k, layout, keep, backend, **options)), layout
+    return unpack(select(q, k, layout, keep, backend)), layout
 
 
 def inputs(grid, heads=1, dim=64):
     return oracle.randn(1, math.prod(grid), heads, dim, dtype=torch.float16, device=DEVICE, count=2)
+
+
+def clustered(grid, heads, dim):
+    """Queries of four kinds, in two pairs, scattered at random."""
+    _, k = inputs(grid, heads, dim)
+    far, near = torch.randn(2, 2, 1, heads, dim, device=DEVICE)
+    side = torch.tensor([1, -1], device=DEVICE)[:, None, None]
+    kinds = (2 * far + 0.4 * near * side).flatten(0, 1).half()
+    kind_of = torch.randint(4, (math.prod(grid),), device=DEVICE)
+    return kinds[kind_of][None], k, kinds.double(), kind_of
 
 
 def test_bits_are_in_key_order_from_the_low_end():
@@ -31,20 +43,28 @@ def test_bits_are_in_key_order_from_the_low_end():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("dim", "query_pool"), [(64, 32), (96, 16), (16, 128), (32, 64)])
-def test_each_head_keeps_its_own_count_of_the_best_keys(backend, dim, query_pool):
+@pytest.mark.parametrize("dim", [16, 32, 64, 96, 128])
+def test_each_head_keeps_its_own_count_of_the_best_keys(backend, dim):
+    """Sizes 16 and 32 stand for low-rank projections."""
     grid, tokens = (3, 7, 13), 273
-    q, k = inputs(grid, 2, dim)
-    chosen, layout = chosen_by(4 * q, k, grid, [0.1, 0.4], backend, query_pool=query_pool)
+    q, k, kinds, kind_of = clustered(grid, 2, dim)
+    chosen, layout = chosen_by(q, k, grid, [0.1, 0.4], backend)
     assert chosen.sum(-1).tolist() == [[[27] * 3, [109] * 3]]
     order = layout.keys[:tokens].long()
+    logits = torch.einsum("phd,khd->hpk", kinds, k[0, order].double()) / math.sqrt(dim)
     for group, rows in enumerate(order.split(128)):
-        means = torch.stack([4 * q[0, run].double().mean(0) for run in rows.split(query_pool)])
-        sizes = torch.tensor([len(run) for run in rows.split(query_pool)], device=DEVICE)
-        logits = torch.einsum("phd,khd->hpk", means, k[0, order].double()) / math.sqrt(dim)
-        for head, scores in enumerate((logits.softmax(-1) * sizes[:, None]).sum(1)):
+        for head, scores in enumerate(logits.softmax(-1)[:, kind_of[rows].unique()].amax(1)):
             kept = chosen[0, head, group, :tokens]
             assert scores[kept].min() > 0.99 * scores[~kept].max()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_few_unlike_queries_get_their_keys_wherever_they_lie(backend):
+    q, k = (x.detach() for x in inputs((1, 32, 32)))
+    q = 0.05 * q + 2 * k[:, :1]
+    q[:, [3, 40, 70]] = 2 * k[:, 999]
+    chosen, layout = chosen_by(q, k, (1, 32, 32), 0.004, backend)
+    assert {0, 999} <= set(layout.keys[chosen[0, 0, 0]].tolist())
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -69,7 +89,7 @@ def test_padding_is_never_selected_and_no_group_is_left_empty(backend, tokens):
 def test_past_the_sample_size_the_share_is_met_closely(backend, tied):
     grid = (5, 30, 41)
     assert math.prod(grid) > SAMPLE
-    q, k = inputs(grid, dim=16)
+    q, k = inputs(grid)
     chosen, _ = chosen_by(q * (not tied), k, grid, 0.1, backend)
     shares = chosen.sum(-1) / math.prod(grid)
     assert (shares - 0.1).abs().max() < 0.015  # three binomial deviations
@@ -78,10 +98,11 @@ def test_past_the_sample_size_the_share_is_met_closely(backend, tied):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
-def test_kernels_and_reference_agree_on_a_long_video(dim):
-    q, k = (x.bfloat16() for x in inputs((21, 30, 52), 2, dim))
-    kernel, reference = (chosen_by(4 * q, k, (21, 30, 52), 0.1, b)[0] for b in BACKENDS)
+def test_kernels_and_reference_agree_on_a_long_video(dim, backend):
+    q, k = (x.bfloat16() for x in clustered((21, 30, 52), 2, dim)[:2])
+    kernel, reference = (chosen_by(q, k, (21, 30, 52), 0.1, b)[0] for b in (backend, "reference"))
     assert (kernel & reference).sum() > 0.985 * (kernel | reference).sum()
 
 

@@ -82,7 +82,7 @@ def test_the_operators_pass_opcheck(backend):
     state = attend_forward(q, k, v, *arguments)
     torch.library.opcheck(attend_backward, (*state[:2], *state, q, k, v, *arguments))
     keep = torch.full((1, 1, 2), 0.3, device=DEVICE)
-    torch.library.opcheck(select_op, (q, k, *layout[:2], keep, 36, 32, backend))
+    torch.library.opcheck(select_op, (q, k, *layout[:2], keep, 36, backend))
     torch.library.opcheck(keep_for_mass, (q, k, layout.keys, 36, keep[0, :, :1]))
     torch.library.opcheck(torch.ops.foveate.video_order, ((1, 6, 6), 3, DEVICE))
 

@@ -12,9 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from foveate.kernels import GROUP
 from foveate.ops.attention import attention
 from foveate.ops.backends import resolve
-from foveate.ops.bits import unpack
+from foveate.ops.bits import pack, unpack
 from foveate.ops.order import Grid, Layout, layout_of
-from foveate.ops.selection import QUERY_POOL, select
+from foveate.ops.reference import runs_of
+from foveate.ops.selection import select
 from foveate.ops.sparse import attend
 
 Inputs = tuple[Tensor, Tensor, Tensor]
@@ -74,12 +75,12 @@ def dense(case: Case, backend: SDPBackend) -> Contender:
 
 
 def _sparse(
-    case: Case, keep: float, tail: bool, backend: str, query_pool: int = QUERY_POOL
+    case: Case, keep: float, tail: bool, backend: str
 ) -> Contender:
     """Attention over a selection that is made once, outside the timing."""
     q, k, _ = case.inputs
     layout = case.layout
-    selection = select(q, k, layout, q.new_full((1,), keep, dtype=torch.float32), "auto", query_pool)
+    selection = select(q, k, layout, q.new_full((1,), keep, dtype=torch.float32), "auto")
     checked = Layout(torch.arange(len(case.positions)).to(layout.keys), layout.keys)
     theirs = selection[:, -1:, case.groups]
     kept = sum(int(unpack(part).count_nonzero()) for part in selection.flatten(0, 2).split(512))
@@ -98,9 +99,20 @@ def kernel(case: Case, keep: float, backend: str) -> Contender:
     return _sparse(case, keep, False, resolve(backend, q.device, q.dtype, q.shape[-1]))
 
 
-def finer_selection(case: Case, keep: float) -> Contender:
-    """A yardstick for the error of the defaults: selection by queries pooled by 16."""
-    return _sparse(case, keep, True, "auto", query_pool=16)
+def yardstick(case: Case, keep: float) -> Tensor:
+    """The checked queries' output under a costlier selection, with the same tail.
+
+    Each run of 16 queries is pooled, the softmax rows are summed over the group, and exactly the
+    best keys are kept.
+    """
+    (q, k, v), order = case.inputs, case.layout.keys
+    queries, tokens = q[:, order[case.positions]], k.shape[1]
+    layout = Layout(torch.arange(queries.shape[1]).to(order), order)
+    means = runs_of(queries, layout.queries, 16).mean(3) * q.shape[-1] ** -0.5
+    weights = (means @ k[:, order[:tokens]].float().permute(0, 2, 3, 1)).softmax(-1)
+    best = weights.unflatten(2, (-1, GROUP // 16)).sum(3).topk(max(1, round(keep * tokens))).indices
+    chosen = best.new_zeros(*best.shape[:3], len(order), dtype=torch.bool).scatter_(-1, best, True)
+    return attend(queries, k, v, pack(chosen), layout, True, "auto").out
 
 
 def operator(case: Case, keep: float, backend: str) -> Contender:

@@ -17,7 +17,7 @@ from foveate.ops.backends import resolve
 from foveate.ops.order import Grid, spread
 
 OPERATOR = "Foveate"
-YARDSTICK = "Foveate, queries pooled by 16"
+YARDSTICK = "Queries pooled by 16"
 _CHECKED_GROUPS = 16
 _MOST_ERROR = 0.03  # well above bfloat16's rounding, and well below a wrong key or scale
 
@@ -134,9 +134,8 @@ def run_case(
             found = {"failed": f"{type(error).__name__}: {str(error).strip()[:200]}"}
         rows.append({"name": name, "keep": keep, **found})
     for keep in keeps if with_yardstick else ():
-        finer = contenders.finer_selection(case, keep)
-        error_of_finer = relative_error(finer.run(*inputs)[:, finer.rows], exact)
-        rows.append({"name": YARDSTICK, "keep": keep, "share": finer.share, "error": error_of_finer})
+        off = relative_error(contenders.yardstick(case, keep), exact)
+        rows.append({"name": YARDSTICK, "keep": keep, "share": keep, "error": off})
 
     timed = [row for row in rows if "forward_ms" in row]
     baselines = [row for row in timed if row["share"] == 1 and not row["name"].startswith(OPERATOR)]

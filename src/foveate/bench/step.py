@@ -39,16 +39,20 @@ def _batch(grid: Grid, shape: Shape, device: torch.device) -> list[Tensor]:
     return [clean, noise, torch.full((1,), 0.7, device=device), text]
 
 
-def _gradient(model: Any, batch: list[Tensor]) -> Tensor:
-    """The gradient of the self-attention weights, where a wrong kernel shows most."""
+def _gradients(model: Any, batch: list[Tensor]) -> dict[str, Tensor]:
+    """Those of the self-attention weights, where a wrong kernel shows most, and all the others."""
     loss_and_gradients(model, *batch)
-    modules = wan.self_attentions(model).values()
-    return torch.cat([weight.grad.flatten() for attn in modules for weight in attn.parameters()])
+    parts: dict[str, list[Tensor]] = {"self-attention": [], "other": []}
+    own = {weight for attn in wan.self_attentions(model).values() for weight in attn.parameters()}
+    for weight in model.parameters():
+        parts["self-attention" if weight in own else "other"].append(weight.grad.flatten())
+    return {name: torch.cat(part) for name, part in parts.items()}
 
 
-def _require(what: str, got: Tensor, want: Tensor) -> None:
-    if not (error := relative_error(got, want)) <= _MOST_ERROR:
-        raise WrongResultError(f"{what}: the gradient is off by {error:.3g}, so it was not timed")
+def _require(what: str, got: dict[str, Tensor], want: dict[str, Tensor]) -> None:
+    for name in want:
+        if not (error := relative_error(got[name], want[name])) <= _MOST_ERROR:
+            raise WrongResultError(f"{what}: the {name} gradients are off by {error:.3g}")
 
 
 def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dict[str, Any]:
@@ -64,10 +68,10 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
     settings = {"keep": keep, "dispatch": "sparse"}
     small, batch = _batch(_CHECK_GRID, shape, device), _batch(grid, shape, device)
     with apply(model, None, **settings, backend="reference"):
-        expected = _gradient(model, small)
+        expected = _gradients(model, small)
     with apply(model, None, **settings):
-        _require("Foveate beside its reference", _gradient(model, small), expected)
-        uncompiled = _gradient(model, batch)
+        _require("Foveate beside its reference", _gradients(model, small), expected)
+        uncompiled = _gradients(model, batch)
 
     if device.type == "cuda":
         wan.compile_blocks(model)
@@ -80,10 +84,10 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
         return timing.milliseconds(lambda: train_step(model, optimizer, *batch), device, 3), memory.gib
 
     with fastest_dense():
-        dense = _gradient(model, batch)
+        dense = _gradients(model, batch)
         dense_ms, dense_gib = timed()
         with apply(model, None, **settings) as handle:
-            sparse = _gradient(model, batch)
+            sparse = _gradients(model, batch)
             _require("Foveate compiled beside uncompiled", sparse, uncompiled)
             sparse_ms, sparse_gib = timed()
     return {
@@ -95,7 +99,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
         "dense_ms": dense_ms,
         "ms": sparse_ms,
         "ratio": dense_ms / sparse_ms,
-        "gradient_error": relative_error(sparse, dense),
+        "gradient_error": relative_error(sparse["self-attention"], dense["self-attention"]),
         "dense_peak_gib": dense_gib,
         "peak_gib": sparse_gib,
     }

@@ -11,8 +11,10 @@ from torch.profiler import ProfilerActivity, profile
 
 _STAGES = {
     "_pool": "pooling",
+    "_centres": "centres",
     "_normalise": "normalisers",
     "_rank": "scores",
+    "foveate_mark": "scores",
     "_threshold": "thresholds",
     "_forward": "forward kernel",
     "foveate_forward": "forward kernel",

@@ -6,6 +6,9 @@ GROUP = 128
 CUBE = 64
 """Keys that the tail pools into one. A cube's selection is one 64-bit word."""
 
+CENTRES = 4
+"""Mean queries that score the keys for a group."""
+
 SAMPLE = 4096
 """Keys from which selection estimates each softmax normaliser and each threshold."""
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate import kernels
-from foveate.kernels.pool import pool
+from foveate.kernels.centres import CENTRES, centres
 from foveate.kernels.rows import (
     LOG2E,
     aligned,
@@ -39,10 +39,10 @@ class _Tiles(NamedTuple):
     stages: int
 
 
-def _tiles(device: torch.device, means: int, width: int) -> _Tiles:
+def _tiles(device: torch.device, width: int) -> _Tiles:
     """The largest tiles whose pooled queries, keys in flight and ranks fit in shared memory."""
     for tiles in (_Tiles(128, 64, 8, 3), _Tiles(64, 64, 4, 2), _Tiles(64, 32, 4, 2), _Tiles(32, 32, 4, 2)):
-        operands = (tiles.groups * means + tiles.keys * tiles.stages) * width * 2
+        operands = (tiles.groups * kernels.CENTRES + tiles.keys * tiles.stages) * width * 2
         if operands + tiles.groups * tiles.keys * 4 <= card(device).shared_memory:
             return tiles
     return _Tiles(16, 32, 4, 1)
@@ -62,7 +62,7 @@ def _normalise(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each mean's log2-sum-exp over the sampled keys, less the log of its count of queries."""
+    """Each mean's log2-sum-exp over the sampled keys, or infinity if it has no queries."""
     blocks = tl.cdiv(runs, 64)
     lane = tl.program_id(0) // blocks
     sample, head = lane // heads, lane % heads
@@ -78,8 +78,8 @@ def _normalise(
         raised = tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp2(peak - raised) + tl.sum(tl.exp2(logits - raised[:, None]), 1)
         peak = raised
-    size = tl.load(sizes + run, run < runs, other=0.0)
-    normaliser = tl.where(size > 0, peak + tl.log2(total / tl.maximum(size, 1.0)), float("inf"))
+    size = tl.load(sizes + lane.to(tl.int64) * runs + run, run < runs, other=0.0)
+    normaliser = tl.where(size > 0, peak + tl.log2(total), float("inf"))
     tl.store(normalisers + lane.to(tl.int64) * runs + run, normaliser, run < runs)
 
 
@@ -96,7 +96,6 @@ def _rank(
     groups: tl.tensor,
     count: tl.tensor,
     span: tl.tensor,
-    MEANS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -114,12 +113,12 @@ def _rank(
     group = program % blocks * GROUPS + tl.arange(0, GROUPS)
     real = group < groups
     item = lane.to(tl.int64) * groups + group
-    # One product per mean, so that their sum needs no exchange between threads.
+    # One product per mean, so that their maximum needs no exchange between threads.
     queries, offsets = (), ()  # type: ignore[var-annotated]
-    for i in tl.static_range(MEANS):
-        run = tl.where(real, group * MEANS + i, -1)
+    for i in tl.static_range(CENTRES):
+        run = tl.where(real, group * CENTRES + i, -1)
         queries += (load_rows(means, sample, head, run, DIM, WIDTH),)
-        offsets += (tl.load(normalisers + item * MEANS + i, real, 0.0),)
+        offsets += (tl.load(normalisers + item * CENTRES + i, real, 0.0),)
     target = out[0] + sample.to(tl.int64) * out[1] + head.to(tl.int64) * out[2]
     target += group.to(tl.int64)[:, None] * out[3]
     if thresholds is not None:
@@ -130,13 +129,13 @@ def _rank(
         slot = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
         keys = gather_rows(k, sample, head, ahead, DIM, WIDTH).T
         ahead = tl.load(key_rows + tl.minimum(slot + BLOCK, count - 1))
-        scores = tl.zeros([GROUPS, BLOCK], tl.float32)
-        for i in tl.static_range(MEANS):
+        best = tl.full([GROUPS, BLOCK], -float("inf"), tl.float32)
+        for i in tl.static_range(CENTRES):
             logits = tl.dot(queries[i], keys)
-            scores += tl.exp2(logits * (LOG2E * DIM**-0.5) - offsets[i][:, None])
+            best = tl.maximum(best, logits * (LOG2E * DIM**-0.5) - offsets[i][:, None])
         position = slot if positions is None else tl.load(positions + slot, slot < count, other=0)
         tie = (position & _TIE_MASK) * _TIE_STEP & _TIE_MASK
-        ranks = scores.to(tl.int32, bitcast=True) & _SCORE_MASK | tie[None, :]
+        ranks = tl.exp2(best).to(tl.int32, bitcast=True) & _SCORE_MASK | tie[None, :]
         if thresholds is None:
             tl.store(target + slot[None, :], ranks, real[:, None])
         else:
@@ -180,21 +179,21 @@ def select(
     keep: Tensor,
     sample: Tensor,
     keys: int,
-    query_pool: int,
+    backend: str,
 ) -> Tensor:
     """The selection among the first `keys` of `key_order`, by thresholds from those at `sample`."""
     batch, heads, groups = keep.shape
     selection = key_order.new_empty(batch, heads, groups, key_order.shape[0] // 32)
     selection[..., keys // 32 :] = 0
-    means, sizes = pool(aligned(q), query_order, query_pool)
     k, sampled_rows = aligned(k), key_order[sample]
-    dim, count, each = q.shape[-1], sample.shape[0], kernels.GROUP // query_pool
-    tiles = _tiles(q.device, each, padded(dim))
+    dim, count, each = q.shape[-1], sample.shape[0], kernels.CENTRES
+    tiles = _tiles(q.device, padded(dim))
 
     for part in head_slices(heads, batch * groups * kernels.SAMPLE * 4, _RANK_BYTES):
         some = part.stop - part.start
-        some_means, some_k = strided(means[:, :, part]), strided(k[:, :, part])
-        normalisers = sizes.new_empty(batch, some, groups * each)
+        means, sizes = centres(aligned(q[:, :, part]), query_order)
+        some_means, some_k = strided(means), strided(k[:, :, part])
+        normalisers = torch.empty_like(sizes)
         _normalise[(batch * some * triton.cdiv(groups * each, 64),)](
             some_means, sizes, some_k, sampled_rows, normalisers, some, groups * each, count,
             dim, padded(dim), tiles.keys, num_stages=tiles.stages,
@@ -202,7 +201,7 @@ def select(
         ranks = key_order.new_empty(batch, some, groups, kernels.SAMPLE)
         thresholds = key_order.new_empty(batch, some, groups)
         blocks = batch * some * triton.cdiv(groups, tiles.groups)
-        shape = (each, dim, padded(dim), tiles.groups, tiles.keys)
+        shape = (dim, padded(dim), tiles.groups, tiles.keys)
         launch = {"num_warps": tiles.warps, "num_stages": tiles.stages}
         span = _KEYS_PER_PROGRAM // 4
         _rank[(blocks * triton.cdiv(count, span),)](
@@ -212,6 +211,11 @@ def select(
         _threshold[(batch * some * groups,)](
             ranks, strided(keep[:, part]), thresholds, some, groups, count, num_warps=1
         )
+        if backend == "hopper":
+            from foveate.kernels.hopper.launch import mark
+
+            mark(means, normalisers, k[:, :, part], key_order, keys, thresholds, selection[:, part])
+            continue
         span = _KEYS_PER_PROGRAM if keys > 8 * _KEYS_PER_PROGRAM else span
         _rank[(blocks * triton.cdiv(keys, span),)](
             some_means, normalisers, some_k, key_order, None, thresholds,

@@ -77,9 +77,9 @@ def _shared(call: Call, longest_value: Tensor | None) -> Shared:
     batch = call.k.shape[0]
     parts = []
     if call.tail or longest_value is not None:
-        mean_v, sizes = pool(call.v, call.key_order, CUBE, longest_value)
+        mean_v, sizes = pool(call.v, call.key_order, longest_value)
     if call.tail:
-        parts.append((pool(call.k, call.key_order, CUBE)[0], mean_v, sizes.expand(batch, -1)))
+        parts.append((pool(call.k, call.key_order)[0], mean_v, sizes.expand(batch, -1)))
     if (mask := call.text_mask) is not None:
         text_k, text_v = (
             x.narrow(1, call.text_start, mask.shape[1]).masked_fill(~mask[:, :, None, None], 0)

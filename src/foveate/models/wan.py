@@ -85,4 +85,6 @@ def flow_loss(transformer: nn.Module, clean: Tensor, noise: Tensor, level: Tenso
 
 def compile_blocks(transformer: Any) -> None:
     """Compile one block's code, which all blocks share. A new shape compiles again."""
-    transformer.compile_repeated_blocks(fullgraph=True, dynamic=False)
+    # From PyTorch 2.10, this fusion leaves part of scale_shift_table's gradient unwritten.
+    options = {"triton.mix_order_reduction": False}
+    transformer.compile_repeated_blocks(fullgraph=True, dynamic=False, options=options)

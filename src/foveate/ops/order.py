@@ -31,8 +31,9 @@ class Layout(NamedTuple):
 def cube_order(grid: Grid) -> Tensor:
     """Raster indices, ordered so that every aligned run of 2^n tokens is compact in the video.
 
-    Each run is halved across its longest side. Sides that are powers of two give exact cubes:
-    4×4×8 for 128 tokens, 4×4×4 for 64. Other grids give near-cubes, with no padding between them.
+    Each run is halved across its longest side, and of equal sides time goes last, since frames are
+    most alike. Sides that are powers of two give exact cubes: 8×4×4 for 128 tokens, 4×4×4 for 64.
+    Other grids give near-cubes, with no padding between them.
     """
     tokens = math.prod(grid)
     position = torch.arange(tokens, device="cpu")
@@ -43,7 +44,7 @@ def cube_order(grid: Grid) -> Tensor:
         points = coordinates[order]
         filled = torch.cat([points, points[-1:].expand(-tokens % (1 << level), 3)])
         low, high = filled.view(-1, 1 << level, 3).aminmax(dim=1)
-        axis = (high - low).argmax(1)[run]
+        axis = (2 * (high - low) + torch.tensor([0, 1, 1], device="cpu")).argmax(1)[run]
         along = points.gather(1, axis[:, None])[:, 0]
         order = order[(run * max(grid) + along).argsort(stable=True)]
     return order

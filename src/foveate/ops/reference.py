@@ -3,8 +3,9 @@
 Tensors here are `[batch, heads, groups, tokens, head_dim]`, in float32 or float64.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,23 @@ from foveate.kernels import CUBE, GROUP
 from foveate.ops.bits import unpack
 from foveate.ops.order import Layout
 from foveate.ops.state import State, merge
+
+
+_Rest = ParamSpec("_Rest")
+_Result = TypeVar("_Result")
+
+
+def without_autocast(
+    function: Callable[Concatenate[Tensor, _Rest], _Result],
+) -> Callable[Concatenate[Tensor, _Rest], _Result]:
+    """Keep a caller's autocast from lowering the precision of `function`'s products."""
+
+    @functools.wraps(function)
+    def exact(first: Tensor, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> _Result:
+        with torch.autocast(first.device.type, enabled=False):
+            return function(first, *args, **kwargs)
+
+    return exact
 
 
 def wide(x: Tensor) -> Tensor:
@@ -33,10 +51,10 @@ def runs_of(x: Tensor, order: Tensor, size: int) -> Tensor:
     return wide(rows).transpose(1, 2).unflatten(2, (-1, size))
 
 
-def pool(x: Tensor, order: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The mean `[batch, heads, runs, d]` of each run of `size` tokens, and its count of tokens."""
-    sizes = (order >= 0).view(-1, size).sum(1)
-    return runs_of(x, order, size).sum(3) / sizes.clamp(min=1)[:, None], sizes
+def _pool(x: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean `[batch, heads, cubes, d]` of each cube, and its count of tokens."""
+    sizes = (order >= 0).view(-1, CUBE).sum(1)
+    return runs_of(x, order, CUBE).sum(3) / sizes.clamp(min=1)[:, None], sizes
 
 
 class _Keys(NamedTuple):
@@ -64,7 +82,7 @@ def _walk(k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool) -
     first_row = torch.arange(batch, device=k.device).view(-1, 1, 1, 1) * tokens
     head = torch.arange(heads, device=k.device).view(-1, 1, 1)
     if tail:
-        (mean_k, sizes), (mean_v, _) = pool(k, layout.keys, CUBE), pool(v, layout.keys, CUBE)
+        (mean_k, sizes), (mean_v, _) = _pool(k, layout.keys), _pool(v, layout.keys)
     fixed = {}
     if layout.text_mask is not None:
         mask = layout.text_mask
@@ -99,6 +117,7 @@ def _exp_below(logits: Tensor, lse: Tensor) -> Tensor:
     return (logits - lse.masked_fill(lse.isneginf(), 0).unsqueeze(-1)).exp_()
 
 
+@without_autocast
 def forward(
     q: Tensor, k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -120,6 +139,7 @@ def forward(
     return out, lse, peak
 
 
+@without_autocast
 def backward(
     d_out: Tensor,
     d_lse: Tensor,

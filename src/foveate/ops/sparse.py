@@ -39,13 +39,12 @@ def attend_forward(
     """The state, and each query's largest logit, by which the backward kernels bound their sums."""
     layout = Layout(query_order, key_order, text_mask, text_start)
     backend = resolve(backend, q.device, q.dtype, q.shape[-1])
-    with torch.autocast(q.device.type, enabled=False):
-        if backend == "reference":
-            return reference.forward(q, k, v, selection, layout, tail)
-        from foveate.kernels import attend as kernels
+    if backend == "reference":
+        return reference.forward(q, k, v, selection, layout, tail)
+    from foveate.kernels import attend as kernels
 
-        with torch.cuda.device_of(q):
-            return kernels.forward(kernels.Call(q, k, v, selection, *layout, tail), backend)
+    with torch.cuda.device_of(q):
+        return kernels.forward(kernels.Call(q, k, v, selection, *layout, tail), backend)
 
 
 @attend_forward.register_fake
@@ -74,15 +73,14 @@ def attend_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = Layout(query_order, key_order, text_mask, text_start)
     backend = resolve(backend, q.device, q.dtype, q.shape[-1])
-    with torch.autocast(q.device.type, enabled=False):
-        if backend == "reference":
-            state = State(out, lse)
-            return reference.backward(d_out, d_lse, q, k, v, state, selection, layout, tail)
-        from foveate.kernels import attend as kernels
+    if backend == "reference":
+        state = State(out, lse)
+        return reference.backward(d_out, d_lse, q, k, v, state, selection, layout, tail)
+    from foveate.kernels import attend as kernels
 
-        call = kernels.Call(q, k, v, selection, *layout, tail)
-        with torch.cuda.device_of(q):
-            return kernels.backward(call, kernels.Upstream(d_out, d_lse, out, lse, peak), backend)
+    call = kernels.Call(q, k, v, selection, *layout, tail)
+    with torch.cuda.device_of(q):
+        return kernels.backward(call, kernels.Upstream(d_out, d_lse, out, lse, peak), backend)
 
 
 @attend_backward.register_fake

@@ -16,7 +16,8 @@ struct Gradients {
   Strided d_out, dq;
   const float *terms, *exponents;
   char *key_sums, *shared_sums;
-  i64 tokens, key_copies, shared_copies;
+  int* locks;  // one for each of the work's lists
+  i64 lists, tokens, key_copies, shared_copies;
 };
 
 struct alignas(1024) Memory {
@@ -29,6 +30,8 @@ struct alignas(1024) Memory {
   Key keys[STAGES][TILE];
   // A warpgroup sees every other use of a stage, which one bit of phase cannot tell apart.
   Barrier full[2 * STAGES], ds_ready[STAGES];
+  int list;
+  int4 totals;
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES);
 
@@ -38,22 +41,25 @@ INLINE void gather_and_keep_dq(const Work& work, const Gradients& gradients, con
                                const Tiles<TILE>& tiles, Memory& memory) {
   const int lane = threadIdx.x & 31, first_row = (threadIdx.x >> 5 & 3) * 16;
   const int slot = first_row + (lane & 15);
-  Cursor cursor(work, item);
-  auto fill = [&](int tile, int stage, Key key) {
+  Stream<TILE, WARPGROUP + 2> stream(work, item, tiles, memory.list, &memory.totals.x, slot);
+  auto fill = [&](int tile, int stage, Key key, const Gather<TILE>& gather) {
     const bool selected = tile < tiles.selected;
-    gather<TILE>(address(memory.stages[stage].k), item.of(selected ? work.k : work.shared_k), key.row);
-    gather<TILE>(address(memory.stages[stage].v_then_ds), item.of(selected ? work.v : work.shared_v),
-                 key.row);
+    gather.copy(address(memory.stages[stage].k), item.of(selected ? work.k : work.shared_k));
+    gather.copy(address(memory.stages[stage].v_then_ds), item.of(selected ? work.v : work.shared_v));
     if (lane < 16) memory.keys[stage][slot] = key;
     memory.full[tile % (2 * STAGES)].arrive_after_copies();
     memory.full[tile % (2 * STAGES)].arrive_warp();
+    stream.advance(tile + 2);
   };
-  for (int tile = 0; tile < min(STAGES, tiles.all); ++tile)
-    fill(tile, tile, tiles.key(work, item, cursor, tile, slot));
+  _Pragma("unroll 1") for (int tile = 0; tile < min(STAGES, tiles.all); ++tile) {
+    const Key key = stream.key(tile);
+    fill(tile, tile, key, Gather<TILE>(key.row));
+  }
 
   float dq[2][DIM / 2] = {};
   for (int tile = 0, stage = 0, parity = 0; tile < tiles.all; ++tile) {
-    const Key ahead = tiles.key(work, item, cursor, tile + STAGES, slot);
+    const Key ahead = stream.key(tile + STAGES);
+    const Gather<TILE> gather(ahead.row);
     memory.ds_ready[stage].wait(parity);
     const Tile<TILE> k(address(memory.stages[stage].k));
     pin(dq[0]), pin(dq[1]);
@@ -67,10 +73,11 @@ INLINE void gather_and_keep_dq(const Work& work, const Gradients& gradients, con
     pin(dq[0]), pin(dq[1]);
     if (tile + STAGES < tiles.all) {
       sync_threads(WARPGROUP + 2, 128);
-      fill(tile + STAGES, stage, ahead);
+      fill(tile + STAGES, stage, ahead, gather);
     }
     if (++stage == STAGES) stage = 0, parity ^= 1;
   }
+  if (slot == 0 && lane == 0) __threadfence(), atomicExch(gradients.locks + memory.list, 0);
 
   const float factor = SOFTMAX_SCALE * fast_exp2(-__ldg(gradients.exponents + 2 * item.lane));
   const float factors[2] = {factor, factor};
@@ -125,8 +132,8 @@ INLINE void make_dk_and_dv(const Work& work, const Gradients& gradients, const I
   const float ratio = fast_exp2(__ldg(gradients.exponents + 2 * item.lane) - dv_exponent);
   {
     const int position = item.group * GROUP + thread;
-    gather<GROUP>(address(warpgroup ? memory.d_out : memory.q),
-                  item.of(warpgroup ? gradients.d_out : work.q), __ldg(work.query_order + position));
+    Gather<GROUP>(__ldg(work.query_order + position))
+        .copy(address(warpgroup ? memory.d_out : memory.q), item.of(warpgroup ? gradients.d_out : work.q));
     const float term =
         __ldg(gradients.terms + (2 * item.lane + warpgroup) * work.groups * GROUP + position);
     const int at = (thread & ~15) + (thread >> 1 & 3) * 4 + (thread >> 3 & 1) * 2 + (thread & 1);
@@ -229,6 +236,13 @@ foveate_backward(const __grid_constant__ Work work, const __grid_constant__ Grad
   Memory& memory = *(Memory*)raw;
   if (threadIdx.x < 2 * STAGES) memory.full[threadIdx.x].init(128 + 4);
   if (threadIdx.x < STAGES) memory.ds_ready[threadIdx.x].init(4);
+  if (threadIdx.x == 32) {
+    // No more blocks run at once than there are lists, and a multiprocessor's own is usually free.
+    u32 list;
+    asm("mov.u32 %0, %%smid;" : "=r"(list));
+    while (atomicCAS(gradients.locks + (list %= (u32)gradients.lists), 0, 1) != 0) ++list;
+    memory.list = list;
+  }
   const Item item(work, (int)__ldg(work.schedule + blockIdx.x));
   const Tiles<TILE> tiles(work, __ldg(work.counts + item.index));
   __syncthreads();

@@ -5,7 +5,7 @@
 // other.
 
 constexpr int TILE = 128;
-constexpr int SLOTS = 6;
+constexpr int SLOTS = NSLOTS;
 
 struct Outputs {
   Strided out, lse, peak;
@@ -18,29 +18,23 @@ struct alignas(1024) Memory {
   int2 items[SLOTS];         // with Q, the item (-1 ends the work) and its count of keys
   Barrier full[SLOTS], empty[SLOTS];
   int ticket[2];
+  int4 totals;
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES);
 
 enum { GATHERERS = 1, TURN = 2 };  // named barriers; TURN + 1 is the second warpgroup's
 
-struct Ring {
-  int slot = 0, parity = 0;
-  INLINE void advance() {
-    if (++slot == SLOTS) slot = 0, parity ^= 1;
-  }
-};
-
 INLINE void gather_items(const Work& work, int* tickets, Memory& memory) {
   const int thread = threadIdx.x & 127;
-  Ring ring;
+  Ring<SLOTS> ring;
   auto claim = [&] { memory.empty[ring.slot].wait(ring.parity ^ 1); };
   auto publish = [&] {
     memory.full[ring.slot].arrive_after_copies();
     memory.full[ring.slot].arrive_warp();
     ring.advance();
   };
-  auto fill = [&](Rows from, int row) {
-    gather<TILE>(address(memory.tiles[ring.slot]), from, row);
+  auto fill = [&](const Gather<TILE>& gather, Rows from) {
+    gather.copy(address(memory.tiles[ring.slot]), from);
     publish();
   };
 
@@ -48,23 +42,24 @@ INLINE void gather_items(const Work& work, int* tickets, Memory& memory) {
     Item item(work, (int)__ldg(work.schedule + ticket));
     if (thread == 0) memory.ticket[turn] = gridDim.x + atomicAdd(tickets, 1);
     Tiles<TILE> tiles(work, __ldg(work.counts + item.index));
-    Cursor cursor(work, item);
-    int row = __ldg(work.query_order + item.group * GROUP + thread);
-    Key key = tiles.key(work, item, cursor, 0, thread);
+    const int row = __ldg(work.query_order + item.group * GROUP + thread);
+    Stream<TILE, GATHERERS> stream(work, item, tiles, blockIdx.x, &memory.totals.x, thread);
     claim();
     memory.notes[ring.slot][thread] = __int_as_float(row);
     if (thread == 0) memory.items[ring.slot] = make_int2(item.index, tiles.count);
-    fill(item.of(work.q), row);
+    fill(Gather<TILE>(row), item.of(work.q));
 
     Rows k = item.of(work.k), v = item.of(work.v);
     for (int tile = 0; tile < tiles.all; ++tile) {
       if (tile == tiles.selected) k = item.of(work.shared_k), v = item.of(work.shared_v);
+      const Key key = stream.key(tile);
+      const Gather<TILE> gather(key.row);
       claim();
       memory.notes[ring.slot][thread] = key.bias;
-      fill(k, row = key.row);
-      key = tiles.key(work, item, cursor, tile + 1, thread);
+      fill(gather, k);
       claim();
-      fill(v, row);
+      fill(gather, v);
+      stream.advance(tile + 2);
     }
     sync_threads(GATHERERS, 128);
     ticket = memory.ticket[turn];
@@ -102,7 +97,7 @@ struct Softmax {
 
 INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memory, int half) {
   const int lane = threadIdx.x & 31, first_row = (threadIdx.x >> 5) * 16;
-  Ring ring;
+  Ring<SLOTS> ring;
   auto take = [&] {
     int slot = ring.slot;
     memory.full[slot].wait(ring.parity);

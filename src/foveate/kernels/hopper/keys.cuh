@@ -3,28 +3,36 @@
 constexpr int GROUP = 128;
 constexpr float LN2 = 0.6931471805599453f;
 constexpr float SOFTMAX_SCALE = DIM == 64 ? 0.125f : 0.08838834764831845f;
-constexpr float SCALE = SOFTMAX_SCALE / LN2;  // from q·k to a logit in log2 units
-
-// A [batch, tokens, heads, ...] tensor. Strides are in bytes.
-struct Strided {
-  char* data;
-  i64 sample, token, head;
-};
+// From q·k to a logit in log2 units, rounded once as the Triton kernels round it.
+constexpr float SCALE = 1.4426950408889634 * (DIM == 64 ? 0.125 : 0.08838834764831845);
 
 // One head of one sample.
 struct Rows {
   char* data;
   u32 stride;
-  INLINE char* operator[](int row) const { return data + (u64)(u32)row * stride; }
+
+  INLINE char* operator[](int row) const {
+    char* start;  // as C++, the compiler makes three instructions of this
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(start) : "r"(row), "r"(stride), "l"(data));
+    return start;
+  }
+};
+
+// A [batch, tokens, heads, ...] tensor. Strides are in bytes.
+struct Strided {
+  char* data;
+  i64 sample, token, head;
+  INLINE Rows rows(int s, int h) const { return {data + s * sample + h * head, (u32)token}; }
 };
 
 struct Work {
   Strided q, k, v, shared_k, shared_v;
   const float* weights;
-  const u64* selection;
+  const u32* selection;
   const int *counts, *query_order, *key_order;
   const i64* schedule;
-  i64 heads, groups, cubes, shared_keys, pooled, items;
+  int* lists;  // [multiprocessors, LIST]
+  i64 heads, groups, words, shared_keys, pooled, items;
 };
 
 struct Item {
@@ -35,70 +43,7 @@ struct Item {
     sample = lane / (int)work.heads, head = lane - sample * (int)work.heads;
   }
 
-  INLINE Rows of(const Strided& x) const {
-    return {x.data + sample * x.sample + head * x.head, (u32)x.token};
-  }
-};
-
-// Finds the n-th set bit of a selection, for ranks n that never fall from one call to the next.
-// The warp holds a window of 32 words, a word a lane.
-struct Cursor {
-  const u64* words;
-  u64 word, next_word;
-  int first, before;  // the window's first word, and the set bits ahead of it
-
-  INLINE u64 read(const Work& work, int at) const {
-    at += threadIdx.x & 31;
-    return at < (int)work.cubes ? __ldg(words + at) : 0;
-  }
-
-  INLINE Cursor(const Work& work, const Item& item)
-      : words(work.selection + item.index * work.cubes), first(0), before(0) {
-    word = read(work, 0), next_word = read(work, 32);
-    for (int at = 64 + 16 * (threadIdx.x & 127); at < (int)work.cubes; at += 16 * 128)
-      asm volatile("prefetch.global.L1 [%0];" :: "l"(words + at));
-  }
-
-  // The position of set bit `rank`, in the lanes that want one.
-  INLINE int find(const Work& work, int rank, bool wanted) {
-    u64 hit = 0;
-    int skip = 0, position = 0;
-    while (true) {
-      int after = before + __reduce_add_sync(ALL, __popcll(word));
-      bool here = wanted && rank < after;
-      if (__any_sync(ALL, here)) {
-        int end = __popcll(word);
-        UNROLL for (int step = 1; step < 32; step *= 2) {
-          int lower = __shfl_up_sync(ALL, end, step);
-          if ((threadIdx.x & 31) >= step) end += lower;
-        }
-        int owner = 0, start = 0;
-        UNROLL for (int step = 16; step > 0; step /= 2) {
-          int passed = __shfl_sync(ALL, end, owner + step - 1);
-          if (before + passed <= rank) owner += step, start = passed;
-        }
-        u64 owned = __shfl_sync(ALL, word, owner);
-        if (here) hit = owned, skip = rank - before - start, position = (first + owner) * 64;
-        wanted &= !here;
-      }
-      if (!__any_sync(ALL, wanted)) break;
-      before = after, first += 32;
-      word = next_word, next_word = read(work, first + 32);
-    }
-    u32 bits = (u32)hit;
-    if (int low = __popc(bits); skip >= low) skip -= low, bits = hit >> 32, position += 32;
-    UNROLL for (int width = 16; width > 0; width /= 2) {
-      int low = __popc(bits & ((1u << width) - 1));
-      if (skip >= low) skip -= low, bits >>= width, position += width;
-    }
-    return position;
-  }
-};
-
-// A lane's key in a tile: its row (-1 for padding), and what to add to q·k.
-struct Key {
-  int row;
-  float bias;
+  INLINE Rows of(const Strided& x) const { return x.rows(sample, head); }
 };
 
 // An item's keys in tiles of TILE: the selected ones, then the shared ones.
@@ -112,32 +57,105 @@ struct Tiles {
   }
 
   INLINE bool biased(int tile) const { return (tile + 1) * TILE > count; }
+};
 
-  INLINE Key key(const Work& work, const Item& item, Cursor& cursor, int tile, int slot) const {
-    if (tile < selected) {
-      bool real = tile * TILE + slot < count;
-      int position = cursor.find(work, tile * TILE + slot, real);
-      return {real ? __ldg(work.key_order + position) : -1, real ? 0.f : -INF};
-    }
-    int row = (tile - selected) * TILE + slot;
-    if (row >= (int)work.shared_keys) return {-1, -INF};
-    float left = __ldg(work.weights + item.sample * (int)work.shared_keys + row);
-    if (row < (int)work.pooled) left -= __popcll(__ldg(cursor.words + row));
-    return {row, __log2f(left) * (1 / SCALE)};
+// A lane's key in a tile: its row (-1 for padding), and what to add to q·k.
+struct Key {
+  int row;
+  float bias;
+};
+
+// Gives a warpgroup an item's keys, tile after tile.
+//
+// When it runs short, each thread turns one word of the selection into positions in a list, which
+// is a ring in global memory. A key is then read in two steps, a tile apart, so that no load is
+// waited for: its position from the list, and its row from the order.
+template <int TILE, int BARRIER>
+struct Stream {
+  const Work& work;
+  const Item& item;
+  const Tiles<TILE>& tiles;
+  int *list, *totals;  // totals: four ints of shared memory
+  int slot;            // this lane's place in each tile
+  int words_read = 0, listed = 0, position = -1, row = -1;
+  u32 word;
+
+  INLINE Stream(const Work& work, const Item& item, const Tiles<TILE>& tiles, int list, int* totals,
+                int slot)
+      : work(work), item(item), tiles(tiles), list(work.lists + list * LIST), totals(totals),
+        slot(slot) {
+    word = read_word();
+    advance(0), advance(1);
+  }
+
+  INLINE const u32* words() const { return work.selection + item.index * work.words; }
+
+  INLINE u32 read_word() const {
+    const int at = words_read + (threadIdx.x & 127);
+    return at < (int)work.words ? __ldg(words() + at) : 0;
+  }
+
+  INLINE void extend_list() {
+    const int warp = threadIdx.x >> 5 & 3, first = (words_read + (threadIdx.x & 127)) * 32;
+    u32 bits = word;
+    words_read += 128, word = read_word();
+    // Six independent ballots sum the lower lanes' counts sooner than five dependent shuffles.
+    const int count = __popc(bits);
+    int at = 0;
+    UNROLL for (int i = 0; i < 6; ++i)
+      at += __popc(__ballot_sync(ALL, count >> i & 1) & ((1u << (threadIdx.x & 31)) - 1)) << i;
+    if ((threadIdx.x & 31) == 31) totals[warp] = at + count;
+    sync_threads(BARRIER, 128);
+    const int4 of = *(const int4*)totals;
+    at += listed + (warp > 0 ? of.x : 0) + (warp > 1 ? of.y : 0) + (warp > 2 ? of.z : 0);
+    listed += of.x + of.y + of.z + of.w;
+    for (; bits; bits &= bits - 1) list[at++ & (LIST - 1)] = first + __ffs(bits) - 1;
+    sync_threads(BARRIER, 128);
+  }
+
+  // Reads the position of the key in `tile`, and the row of the one in the tile before.
+  INLINE void advance(int tile) {
+#if NOSTREAM
+    row = tile * TILE + slot; return;
+#endif
+    row = -1;
+    if (position >= 0) row = __ldg(work.key_order + position);
+    while (listed < min(tiles.count, (tile + 1) * TILE)) extend_list();
+    position = -1;
+    if (tile * TILE + slot < tiles.count) position = list[(tile * TILE + slot) & (LIST - 1)];
+  }
+
+  // The key in `tile`. `advance(tile + 2)` must come before the next one is asked for.
+  INLINE Key key(int tile) const {
+    if (tile < tiles.selected) return {row, row >= 0 ? 0.f : -INF};
+    const int shared = (tile - tiles.selected) * TILE + slot;
+    if (shared >= (int)work.shared_keys) return {-1, -INF};
+    float left = __ldg(work.weights + item.sample * (int)work.shared_keys + shared);
+    if (shared < (int)work.pooled) left -= __popcll(__ldg((const u64*)words() + shared));
+    return {shared, __log2f(left) * (1 / SCALE)};
   }
 };
 
-// A warpgroup copies ROWS rows to a tile. Lane i of each warp names the warp's i-th row. Padding
-// reads row 0, and its bias or its log-sum-exp then gives it no weight.
+// A warpgroup's copy of ROWS rows to a tile, eight lanes to a row. Lane i of each warp names the
+// warp's i-th row. Padding reads row 0, and its bias or its log-sum-exp then gives it no weight.
 template <int ROWS>
-INLINE void gather(u32 tile, Rows from, int row) {
-  constexpr int CHUNKS = DIM / 8, AT_ONCE = 32 / CHUNKS;
-  int lane = threadIdx.x & 31, chunk = lane % CHUNKS, offset = lane / CHUNKS;
-  u32 to = tile + swizzled<ROWS>((threadIdx.x >> 5 & 3) * (ROWS / 4) + offset, chunk);
-  from.data += chunk * 16, row = max(row, 0);
-  UNROLL for (int i = 0; i < ROWS / 4; i += AT_ONCE)
-    copy16((to ^ (i & 7) << 4) + i * 128, from[__shfl_sync(ALL, row, offset + i)]);
-}
+struct Gather {
+  int rows[ROWS / 16];
+
+  INLINE explicit Gather(int row) {
+    UNROLL for (int i = 0; i < ROWS / 16; ++i)
+      rows[i] = __shfl_sync(ALL, max(row, 0), 4 * i + (threadIdx.x >> 3 & 3));
+  }
+
+  INLINE void copy(u32 tile, Rows from) const {
+    const int first = (threadIdx.x >> 5 & 3) * (ROWS / 4) + (threadIdx.x >> 3 & 3);
+    const u32 to = tile + swizzled<ROWS>(first, threadIdx.x & 7);
+    from.data += (threadIdx.x & 7) * 16;
+    UNROLL for (int i = 0; i < ROWS / 16; ++i)
+      UNROLL for (int panel = 0; panel < DIM / 64; ++panel)
+        copy16((to ^ (i & 1) << 6) + (4 * i + panel * ROWS) * 128, from[rows[i]] + panel * 128);
+  }
+};
 
 // Writes a warp's accumulator to its lanes' two rows, each times its own factor.
 INLINE void store_rows(Rows to, const int* rows, const float* factors, float (&acc)[DIM / 2]) {

@@ -96,9 +96,21 @@ struct Barrier {
   }
 };
 
+// A place in a ring of tiles, and the phase of its barriers.
+template <int SLOTS>
+struct Ring {
+  int slot = 0, parity = 0;
+  INLINE void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+};
+
 // Asynchronous copies.
 
 INLINE void copy16(u32 to, const char* from) {
+#if NOLOAD
+  if (from == nullptr)
+#endif
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from) : "memory");
 }
 
