@@ -25,3 +25,23 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    from foveate.data.synthetic import render_clips
+
+    folder = tmp_path_factory.mktemp("clips")
+    render_clips(folder, 18, 64, 128, 12)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def run(clips, tmp_path_factory):
+    """A tiny run of a few steps. Tests that change it must copy it."""
+    from foveate import Config
+    from foveate.train.trainer import train
+
+    folder = tmp_path_factory.mktemp("run")
+    train(clips, folder, Config(keep=0.25, dispatch="sparse"), "tiny", steps=6)
+    return folder

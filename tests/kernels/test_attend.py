@@ -129,7 +129,9 @@ def test_scaled_half_sums_in_several_copies_give_the_same_gradients(scale, monke
 @pytest.mark.parametrize("sink", [False, True])
 def test_half_sums_neither_overflow_nor_vanish(backend, scale, sink):
     layout, selection = oracle.random_case(1, 2, (8, 16, 32), 0.1, DEVICE)
-    q, k, v = (x.detach() for x in oracle.randn(1, 4096, 2, 128, dtype=torch.bfloat16, device=DEVICE))
+    q, k, v = (
+        x.detach() for x in oracle.randn(1, 4096, 2, 128, dtype=torch.bfloat16, device=DEVICE)
+    )
     if sink:
         selection[..., 0] |= 1
         q[..., 0], k[:, layout.keys[0], :, 0] = 10, 10
@@ -144,7 +146,9 @@ def test_keys_that_every_group_selects_err_at_most_twice_flash_attention(backend
     layout = oracle.layout_of((1, 16, 16), DEVICE)
     layout = layout._replace(queries=torch.arange(groups * 128, dtype=torch.int32, device=DEVICE))
     selection = torch.full((1, 1, groups, 8), -1, dtype=torch.int32, device=DEVICE)
-    q, upstream = oracle.randn(1, groups * 128, 1, 128, dtype=torch.bfloat16, device=DEVICE, count=2)
+    q, upstream = oracle.randn(
+        1, groups * 128, 1, 128, dtype=torch.bfloat16, device=DEVICE, count=2
+    )
     k, v = oracle.randn(1, 256, 1, 128, dtype=torch.bfloat16, device=DEVICE, count=2)
 
     def flash(*x):

@@ -83,7 +83,12 @@ def test_it_compiles_whole_and_sparsity_can_change(budget, compiler):
     torch.compiler.reset()
     on_gpu = compiler == "inductor"
     inputs = oracle.randn(
-        1, 205, 2, 64, dtype=torch.float16 if on_gpu else torch.float32, device=DEVICE if on_gpu else "cpu"
+        1,
+        205,
+        2,
+        64,
+        dtype=torch.float16 if on_gpu else torch.float32,
+        device=DEVICE if on_gpu else "cpu",
     )
 
     def run(q, k, v, share):

@@ -22,7 +22,9 @@ def test_states_of_any_partition_merge_to_the_whole_in_any_order(sizes, random):
 def test_an_empty_state_changes_nothing_and_gives_no_nan_gradient():
     out = torch.randn(4, 3, requires_grad=True)
     lse = torch.tensor([0.5, -900.0, 900.0, -torch.inf], requires_grad=True)
-    none = State(torch.zeros(4, 3, requires_grad=True), torch.full((4,), -torch.inf).requires_grad_())
+    none = State(
+        torch.zeros(4, 3, requires_grad=True), torch.full((4,), -torch.inf).requires_grad_()
+    )
     state = State(out * lse.isfinite()[:, None], lse)
     merged = merge(none, state)
     torch.testing.assert_close(merged, state)

@@ -74,9 +74,7 @@ def dense(case: Case, backend: SDPBackend) -> Contender:
     return Contender(case.inputs, run, case.layout.queries[case.positions], masked, 1.0)
 
 
-def _sparse(
-    case: Case, keep: float, tail: bool, backend: str
-) -> Contender:
+def _sparse(case: Case, keep: float, tail: bool, backend: str) -> Contender:
     """Attention over a selection that is made once, outside the timing."""
     q, k, _ = case.inputs
     layout = case.layout

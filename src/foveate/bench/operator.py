@@ -119,7 +119,11 @@ def run_case(
     case = Case(inputs, grid, spread(_CHECKED_GROUPS, math.prod(grid) // GROUP, q.device))
     heads = (x.split(1, 2) for x in (q[:, case.layout.queries[case.positions]], k, v))
     exact = torch.cat(
-        [contenders.masked(a.float(), b.float(), c.float()) for a, b, c in zip(*heads, strict=True)], 2
+        [
+            contenders.masked(a.float(), b.float(), c.float())
+            for a, b, c in zip(*heads, strict=True)
+        ],
+        2,
     )
     rows: list[dict[str, Any]] = []
     for name, keep, make in _lineup(case, keeps, with_peers):

@@ -32,14 +32,18 @@ def _heads_first(kernel: Callable[..., Any]) -> Callable[[Tensor, Tensor, Tensor
 
 def _best_blocks(inputs: Inputs, size: int, keep: float) -> Tensor:
     """bool `[batch, heads, blocks, blocks]`, by the products of the blocks' means."""
-    q, k = (x.transpose(1, 2).unflatten(2, (-1, size)).mean(3, dtype=torch.float32) for x in inputs[:2])
+    q, k = (
+        x.transpose(1, 2).unflatten(2, (-1, size)).mean(3, dtype=torch.float32) for x in inputs[:2]
+    )
     best = (q @ k.mT).topk(max(1, round(keep * k.shape[2]))).indices
     return q.new_zeros(*q.shape[:3], k.shape[2], dtype=torch.bool).scatter_(-1, best, True)
 
 
 def _lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's count of true blocks, and their sorted indices first."""
-    return blocks.sum(-1, dtype=torch.int32), blocks.byte().argsort(dim=-1, descending=True, stable=True).int()
+    return blocks.sum(-1, dtype=torch.int32), blocks.byte().argsort(
+        dim=-1, descending=True, stable=True
+    ).int()
 
 
 def _of_blocks(case: Case, inputs: Inputs, blocks: Tensor, kernel: Callable[..., Any]) -> Contender:
@@ -75,7 +79,9 @@ def flex_window(case: Case, keep: float) -> Contender:
     span = (sides * keep ** (1 / 3)).round().clamp(min=1).int()
     place = torch.stack(torch.unravel_index(order, case.grid)).int()
     low = torch.minimum((place - span // 2).clamp(min=0), sides - span).int()
-    (t, h, w), (t0, h0, w0), (t1, h1, w1) = ([*map(torch.clone, x)] for x in (place, low, low + span))
+    (t, h, w), (t0, h0, w0), (t1, h1, w1) = (
+        [*map(torch.clone, x)] for x in (place, low, low + span)
+    )
 
     def inside(batch: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
         in_time = (t0[query] <= t[key]) & (t[key] < t1[query])

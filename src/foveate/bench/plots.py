@@ -31,7 +31,12 @@ def draw(results: dict[str, Any], path: Path) -> None:
     usual = max(keeps, key=keeps.count)
     views = (
         ("tokens", "tokens", f"keep = {usual:g}", lambda row: row["keep"] == usual),
-        ("keep", "keep", f"{first['tokens']:,} tokens", lambda row: row["tokens"] == first["tokens"]),
+        (
+            "keep",
+            "keep",
+            f"{first['tokens']:,} tokens",
+            lambda row: row["tokens"] == first["tokens"],
+        ),
     )
     names = list(dict.fromkeys(row["name"] for row in rows))
     figure = Figure(figsize=(10, 7.5), layout="constrained")

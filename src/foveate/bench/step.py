@@ -81,7 +81,9 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
     def timed() -> tuple[float, float | None]:
         with timing.PeakMemory(device) as memory:
             train_step(model, optimizer, *batch)
-        return timing.milliseconds(lambda: train_step(model, optimizer, *batch), device, 3), memory.gib
+        return timing.milliseconds(
+            lambda: train_step(model, optimizer, *batch), device, 3
+        ), memory.gib
 
     with fastest_dense():
         dense = _gradients(model, batch)

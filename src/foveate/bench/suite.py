@@ -97,7 +97,12 @@ def _case(job: Job, peers: bool, sampler: "Sampler | None", device: torch.device
         shape = (3, 1, tokens, job.heads, job.head_dim)
         q, k, v = torch.randn(shape, dtype=compute_dtype(device), device=device)
     rows = run_case(
-        (q, k, v), job.grid, job.keeps, peers, job.trained, lambda what: say(f"{tokens} tokens: {what}")
+        (q, k, v),
+        job.grid,
+        job.keeps,
+        peers,
+        job.trained,
+        lambda what: say(f"{tokens} tokens: {what}"),
     )
     return {
         "grid": job.grid,

@@ -84,7 +84,10 @@ def _print(results: dict[str, Any]) -> None:
         )
         cells = [
             [row["name"]]
-            + ["-" if row.get(k) is None else form.format(row[k]) for k, (_, form) in _COLUMNS.items()]
+            + [
+                "-" if row.get(k) is None else form.format(row[k])
+                for k, (_, form) in _COLUMNS.items()
+            ]
             for row in case["rows"]
         ]
         print_table(title, ["", *(name for name, _ in _COLUMNS.values())], cells)
@@ -97,6 +100,6 @@ def _print(results: dict[str, Any]) -> None:
     for step in results["steps"]:
         print(
             "\nA training step of {blocks} blocks, {heads} heads of {head_dim}, {tokens} tokens, "
-            "keep {keep:g}: dense {dense_ms:.0f} ms, Foveate ({backend}) {ms:.0f} ms, {ratio:.2f}×; "
-            "the gradient differs from dense by {gradient_error:.3f}".format(**step)
+            "keep {keep:g}: dense {dense_ms:.0f} ms, Foveate ({backend}) {ms:.0f} ms, "
+            "{ratio:.2f}×; the gradient differs from dense by {gradient_error:.3f}".format(**step)
         )

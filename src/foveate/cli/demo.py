@@ -9,7 +9,8 @@ from foveate.cli.compare import print_comparison
 
 def demo(
     clips: Annotated[
-        Path | None, Argument(help="A folder of clips with a metadata.csv. By default, drawn shapes.")
+        Path | None,
+        Argument(help="A folder of clips with a metadata.csv. By default, drawn shapes."),
     ] = None,
     out: Annotated[Path, Option(help="The folder to fill.")] = Path("demo"),
     steps: Annotated[int | None, Option(min=1, help="Training steps.")] = None,
@@ -29,4 +30,6 @@ def demo(
     )
     if report["training"]["attention"] == "reference":
         print("The PyTorch reference ran, which is slow: the speed comes from the GPU kernels.")
-    print(f"A video: {out / job.SAMPLE}\nSide by side: {out / 'compare'}\nReport: {out / job.REPORT}")
+    print(
+        f"A video: {out / job.SAMPLE}\nSide by side: {out / 'compare'}\nReport: {out / job.REPORT}"
+    )

@@ -40,8 +40,8 @@ class Codec:
             products += patches.T @ patches
         mean = total / count
         variances, vectors = torch.linalg.eigh(products / count - mean.outer(mean))
-        # Dividing by the root of the deviation, not by the deviation, leaves coarse structure louder
-        # than fine texture. A small model then learns scenes first.
+        # Dividing by the root of the deviation, not by the deviation, leaves coarse structure
+        # louder than fine texture. A small model then learns scenes first.
         scale = variances.flip(0)[:CHANNELS].clamp(min=1e-6) ** 0.25
         return cls(mean.float(), vectors.flip(1)[:, :CHANNELS].float(), scale.float())
 

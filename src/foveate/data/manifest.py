@@ -51,29 +51,31 @@ def _decode(path: Path) -> str:
 
 def _read_table(path: Path, text: str, delimiter: str) -> list[Clip] | None:
     """The rows below the header, or None if no row is a header with this delimiter."""
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    lines = io.StringIO(text, newline="")
+    above = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    # Strict, so that a quote left open does not swallow the rows after it.
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    clips = []
     try:
-        for header in rows:
+        for header in above:
             names = [re.sub(r"[\s_-]+", "_", cell.strip().lower()) for cell in header]
-            columns = [
+            file, caption = (
                 next((names.index(name) for name in wanted if name in names), -1)
                 for wanted in (_PATH_COLUMNS, _CAPTION_COLUMNS)
-            ]
-            if -1 not in columns:
+            )
+            if file >= 0 and caption >= 0:
                 break
         else:
             return None
-        clips = []
         for row in rows:
             cells = [cell.strip() for cell in row]
             if not any(cells) or row == header:
                 continue
-            where = f"{path}, line {rows.line_num},"
             if any(cells[len(header) :]):
-                raise ValueError(f"{where} has more cells than the header; quote the caption")
-            if len(cells) <= max(columns) or not cells[columns[0]]:
-                raise ValueError(f"{where} needs a file name and a caption")
-            clips.append(Clip(path.parent / cells[columns[0]].replace("\\", "/"), cells[columns[1]]))
+                raise csv.Error("more cells than the header has; quote the caption")
+            if len(cells) <= max(file, caption) or not cells[file]:
+                raise csv.Error("a file name and a caption are needed")
+            clips.append(Clip(path.parent / cells[file].replace("\\", "/"), cells[caption]))
     except csv.Error as error:
-        raise ValueError(f"{path}, line {rows.line_num}: {error}") from None
+        raise ValueError(f"{path}, line {above.line_num + rows.line_num}: {error}") from None
     return clips

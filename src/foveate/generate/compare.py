@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from foveate.data.video import write_video
+from foveate.devices import device_name
 from foveate.files import check_writable, write_json
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.samplers import Request, Sampler
 from foveate.models.handle import apply
-from foveate.devices import device_name
 from foveate.sparsity.config import Config
 
 RESULTS = "compare.json"

@@ -15,8 +15,8 @@ from torch import Tensor
 from foveate import runs
 from foveate.data.codec import CHANNELS, PATCH, Codec
 from foveate.data.text import encode_text
-from foveate.models import wan
 from foveate.devices import best_device, compute_dtype
+from foveate.models import wan
 from foveate.ops.dense import fastest_dense
 from foveate.progress import bar
 from foveate.sparsity.config import Config
@@ -62,7 +62,9 @@ class Sampler(ABC):
         for name, side in (("height", request.height), ("width", request.width)):
             unit = in_space * config.patch_size[1]
             if side % unit or side > unit * most:
-                raise ValueError(f"{name} must be a multiple of {unit} up to {unit * most}, not {side}")
+                raise ValueError(
+                    f"{name} must be a multiple of {unit} up to {unit * most}, not {side}"
+                )
         if request.frames > in_time * (most - 1) + 1:
             raise ValueError(f"frames must be at most {in_time * (most - 1) + 1}")
         return request
@@ -106,7 +108,7 @@ class RunSampler(Sampler):
             raise FileNotFoundError(f"{run} has not finished training; repeat its train command")
         self.codec = Codec.load(run / runs.CODEC)
         transformer = wan.TRANSFORMER.from_pretrained(
-            run / runs.TRANSFORMER, torch_dtype=compute_dtype(self.device), use_safetensors=True
+            run / runs.TRANSFORMER, dtype=compute_dtype(self.device), use_safetensors=True
         )
         scheduler = FlowMatchEulerDiscreteScheduler(shift=5.0)
         self.pipeline = WanPipeline(None, None, None, scheduler, transformer).to(self.device)
@@ -139,10 +141,12 @@ class PretrainedSampler(Sampler):
         super().__init__()
         kind = WanPipeline.load_config(name).get("_class_name")
         if kind != WanPipeline.__name__:
-            raise ValueError(f"{name} is a {kind}; the command line runs Foveate runs and WanPipeline")
+            raise ValueError(
+                f"{name} is a {kind}; the command line runs Foveate runs and WanPipeline"
+            )
         # Wan's VAE loses detail in 16 bits.
         dtypes = {"default": compute_dtype(self.device), "vae": torch.float32}
-        self.pipeline = WanPipeline.from_pretrained(name, torch_dtype=dtypes, use_safetensors=True)
+        self.pipeline = WanPipeline.from_pretrained(name, dtype=dtypes, use_safetensors=True)
         self.pipeline.to(self.device)
         self.defaults = Request(frames=81, height=480, width=832, steps=50, guidance=5.0)
         self.fps = 16

@@ -10,7 +10,6 @@ from foveate.kernels.rows import GROUP, load_rows, padded, store_rows, strided
 
 CENTRES = tl.constexpr(kernels.CENTRES)
 _SPLITS = tl.constexpr(kernels.CENTRES.bit_length() - 1)
-WARPS = 4
 _LABELS = tl.constexpr(16)  # the smallest side that a product may have
 
 
@@ -70,6 +69,6 @@ def centres(q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     sizes = q.new_empty(batch, heads, groups * kernels.CENTRES, dtype=torch.float32)
     _centres[(batch * groups * heads,)](
         strided(q), order, strided(means), sizes, heads, groups, dim, padded(dim),
-        num_warps=WARPS, num_stages=1,
+        num_warps=4, num_stages=1,
     )  # fmt: skip
     return means, sizes

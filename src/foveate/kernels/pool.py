@@ -34,9 +34,7 @@ def _pool(
         tl.store(longest + program, tl.sqrt(tl.max(tl.sum(values * values, 1))))
 
 
-def pool(
-    x: Tensor, order: Tensor, longest: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def pool(x: Tensor, order: Tensor, longest: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The mean `[batch, cubes, heads, d]` of each cube, and its count of tokens.
 
     `longest` `[batch, cubes, heads]`, if given, receives the largest norm of a row in each cube.

@@ -152,7 +152,9 @@ def _forward(
             store_rows(out, sample, head, rows, acc / divisor[:, None], DIM)
             peak = tl.where(total == 0, -float("inf"), peak)
             tl.store(row_starts(peaks, sample, head, rows), peak / LOG2E, rows >= 0)
-            tl.store(row_starts(lse, sample, head, rows), (peak + tl.log2(divisor)) / LOG2E, rows >= 0)
+            tl.store(
+                row_starts(lse, sample, head, rows), (peak + tl.log2(divisor)) / LOG2E, rows >= 0
+            )
         ticket = tl.num_programs(0) + tl.atomic_add(tickets, 1, sem="relaxed")
 
 
@@ -243,7 +245,9 @@ def _launch(kernel: Any, tiles: _Tiles, work: Work, schedule: Tensor, *own: obje
     dim, items = call.q.shape[-1], schedule.shape[0]
     programs = min(items, 2 * card(call.q.device).multiprocessors)
     tickets, lists = work.counts.new_zeros(1), work.counts.new_empty(programs, words * 32)
-    biases = shared.weights.new_empty(programs, triton.cdiv(shared.k.shape[1], _LIST.value), _LIST.value)
+    biases = shared.weights.new_empty(
+        programs, triton.cdiv(shared.k.shape[1], _LIST.value), _LIST.value
+    )
     kernel[(programs,)](
         *map(strided, (call.q, call.k, call.v, shared.k, shared.v)),
         shared.weights, call.selection, work.counts, call.query_order, call.key_order,

@@ -41,7 +41,12 @@ class _Tiles(NamedTuple):
 
 def _tiles(device: torch.device, width: int) -> _Tiles:
     """The largest tiles whose pooled queries, keys in flight and ranks fit in shared memory."""
-    for tiles in (_Tiles(128, 64, 8, 3), _Tiles(64, 64, 4, 2), _Tiles(64, 32, 4, 2), _Tiles(32, 32, 4, 2)):
+    for tiles in (
+        _Tiles(128, 64, 8, 3),
+        _Tiles(64, 64, 4, 2),
+        _Tiles(64, 32, 4, 2),
+        _Tiles(32, 32, 4, 2),
+    ):
         operands = (tiles.groups * kernels.CENTRES + tiles.keys * tiles.stages) * width * 2
         if operands + tiles.groups * tiles.keys * 4 <= card(device).shared_memory:
             return tiles
@@ -164,10 +169,13 @@ def _threshold(
     wanted = tl.maximum((share * count + 0.5).to(tl.int32), 1)
     slot = tl.arange(0, _SAMPLE)
     values = tl.where(slot < count, tl.load(ranks + item.to(tl.int64) * _SAMPLE + slot), -1)
-    threshold = tl.zeros([], tl.int32)
-    for bit in range(31):
-        trial = threshold | (0x40000000 >> bit)
-        threshold = tl.where(tl.sum((values >= trial).to(tl.int32)) >= wanted, trial, threshold)
+    threshold, bit = tl.zeros([], tl.int32), tl.full([], 1 << 30, tl.int32)
+    while bit > 0:
+        reached = tl.sum((values >= (threshold | bit)).to(tl.int32))
+        threshold |= tl.where(reached >= wanted, bit, 0)
+        bit = tl.where(reached == wanted, 0, bit >> 1)
+    # The lowest rank that passes, so that the threshold is a sampled key's, as in the reference.
+    threshold = tl.min(tl.where(values >= threshold, values, 0x7FFFFFFF))
     tl.store(thresholds + item, tl.where(share >= 1, 0, threshold))
 
 

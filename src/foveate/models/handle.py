@@ -31,7 +31,9 @@ def apply(model: Any, config: Config | None = None, **settings: Any) -> "Handle"
     pipeline = None if isinstance(model, torch.nn.Module) else model
     found = {"": model}
     if pipeline is not None:
-        found = {f"{name}.": getattr(model, name, None) for name in ("transformer", "transformer_2")}
+        found = {
+            f"{name}.": getattr(model, name, None) for name in ("transformer", "transformer_2")
+        }
     # torch.compile wraps a module, and keeps it as _orig_mod.
     transformers = {name: getattr(t, "_orig_mod", t) for name, t in found.items() if t is not None}
     for transformer in transformers.values() or [model]:

@@ -20,7 +20,9 @@ class Patch:
         modules = adapter.self_attentions(transformer)
         shape = transformer.config.num_attention_heads, transformer.config.attention_head_dim
         self.dispatcher = Dispatcher(handle.config, [prefix + name for name in modules], *shape)
-        self.swaps = [(attn, attn.processor, adapter.Processor(handle)) for attn in modules.values()]
+        self.swaps = [
+            (attn, attn.processor, adapter.Processor(handle)) for attn in modules.values()
+        ]
         self.plans: list[Plan] = []
         self.schedule: Tensor | None = None
         for attn, _, ours in self.swaps:
@@ -65,7 +67,7 @@ class Patch:
     def _after(self, transformer: Any, args: tuple[Any, ...], output: Any) -> None:
         self.dispatcher.settle(self.plans)
         if output[0].requires_grad:
-            # Checkpointed blocks run again in the backward pass, perhaps after other forward passes.
+            # Checkpointed blocks run again in the backward pass, perhaps after other passes.
             again = [plan.repeated() for plan in self.plans]
             output[0].register_hook(lambda _: self._install(again))
 

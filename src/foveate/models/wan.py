@@ -76,7 +76,9 @@ class Processor:
         return attn.to_out[1](attn.to_out[0](out.flatten(2)))
 
 
-def flow_loss(transformer: nn.Module, clean: Tensor, noise: Tensor, level: Tensor, text: Tensor) -> Tensor:
+def flow_loss(
+    transformer: nn.Module, clean: Tensor, noise: Tensor, level: Tensor, text: Tensor
+) -> Tensor:
     """Flow matching: from a mix at the noise `level` `[batch]`, predict noise minus video."""
     noisy = torch.lerp(clean, noise, level.view(-1, 1, 1, 1, 1))
     (velocity,) = transformer(noisy, level * TIMESTEPS, text, return_dict=False)

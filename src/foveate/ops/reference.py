@@ -15,7 +15,6 @@ from foveate.ops.bits import unpack
 from foveate.ops.order import Layout
 from foveate.ops.state import State, merge
 
-
 _Rest = ParamSpec("_Rest")
 _Result = TypeVar("_Result")
 

@@ -24,9 +24,7 @@ from foveate.ops.reference import chunks, runs_of, wide, without_autocast
 _MASS_GROUPS, _MASS_QUERIES = 16, 256
 
 
-def select(
-    q: Tensor, k: Tensor, layout: Layout, keep: Tensor, backend: str
-) -> Tensor:
+def select(q: Tensor, k: Tensor, layout: Layout, keep: Tensor, backend: str) -> Tensor:
     """The selection (see `bits`) that keeps a share `keep` `[batch, heads, groups]` of the keys.
 
     `keep` may broadcast. q and k may be low-rank projections: only their product matters.
@@ -34,9 +32,7 @@ def select(
     shape = (q.shape[0], q.shape[2], layout.queries.shape[0] // GROUP)
     count = k.shape[1] - (0 if layout.text_mask is None else layout.text_mask.shape[1])
     orders = layout.queries, layout.keys
-    return select_op(
-        q.detach(), k.detach(), *orders, keep.expand(shape), count, backend
-    )
+    return select_op(q.detach(), k.detach(), *orders, keep.expand(shape), count, backend)
 
 
 @functools.lru_cache(maxsize=64)
@@ -66,7 +62,13 @@ def select_op(
 
 @without_autocast
 def _reference(
-    q: Tensor, k: Tensor, query_order: Tensor, key_order: Tensor, keep: Tensor, sample: Tensor, keys: int
+    q: Tensor,
+    k: Tensor,
+    query_order: Tensor,
+    key_order: Tensor,
+    keep: Tensor,
+    sample: Tensor,
+    keys: int,
 ) -> Tensor:
     selection = _empty_selection(q, k, query_order, key_order, keep)
     ordered = runs_of(k, key_order[:keys], keys)[:, :, 0]

@@ -33,9 +33,7 @@ def ladder(least: float) -> tuple[float, ...]:
     return tuple(shares)
 
 
-def allot(
-    shares: Sequence[float], squares: Sequence[Sequence[float]], tolerance: float
-) -> Budget:
+def allot(shares: Sequence[float], squares: Sequence[Sequence[float]], tolerance: float) -> Budget:
     """Few keys that hold the block's relative error within `tolerance`.
 
     `squares` is what `probe` measured at `shares`. Heads start on the lowest rung, and each move up

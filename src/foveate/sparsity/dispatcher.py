@@ -38,7 +38,7 @@ class _Course:
 
     step: int = -1
     noise: float | None = None
-    squares: Tensor | None = None  # [blocks, 1 + rungs, heads], from checks not yet read
+    squares: list[Tensor] = field(default_factory=list)  # of each block's check, not yet read
     budgets: list[budget.Budget] = field(default_factory=list)
     keep: list[Tensor] = field(default_factory=list)
 
@@ -117,22 +117,22 @@ class Dispatcher:
         # Guidance branches share a noise level, and so a step, its budgets and its checks.
         if now.noise is None or now.noise != course.noise:
             course.noise = now.noise
-            if course.squares is not None:
-                self._read(course, course.squares.tolist(), now.device)
+            if course.squares:
+                self._read(course, now.device)
             course.step += now.noise is None or now.noise <= DENSE_NOISE
             period = TRAINING_PASSES_PER_CHECK if now.noise is None else DENOISING_STEPS_PER_CHECK
             due = course.step >= 0 and course.step % period == 0
-            course.squares = self._zeros(now.device) if due else None
+            course.squares = [self._zeros(now.device) for _ in self.tallies] if due else []
 
-        turn = torch.tensor([-1 if course.squares is None else course.step], device="cpu")
-        squares = self._zeros(now.device) if course.squares is None else course.squares
+        turn = torch.tensor([course.step if course.squares else -1], device="cpu")
+        squares = course.squares or [self._zeros(now.device)] * len(self.tallies)
         return course, [Check(self.ladder, turn, block) for block in squares]
 
     def _zeros(self, device: torch.device) -> Tensor:
-        shape = (len(self.tallies), 1 + len(self.ladder), self.heads)
-        return torch.zeros(shape, dtype=torch.float32, device=device)
+        return torch.zeros(1 + len(self.ladder), self.heads, dtype=torch.float32, device=device)
 
-    def _read(self, course: _Course, squares: list[list[list[float]]], device: torch.device) -> None:
+    def _read(self, course: _Course, device: torch.device) -> None:
+        squares = torch.stack(course.squares).tolist()
         course.budgets = [budget.allot(self.ladder, s, self.config.tolerance) for s in squares]
         course.keep = [
             torch.tensor(found.keep, dtype=torch.float32, device=device) for found in course.budgets

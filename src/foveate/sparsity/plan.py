@@ -52,13 +52,17 @@ def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     layout = layout_of(plan.grid, q.device)
     if (check := plan.check) is not None:
         inputs = q.detach(), k.detach(), v.detach()
-        probe(*inputs, layout.keys, check.ladder, plan.tail, plan.backend, check.turn, check.squares)
+        probe(
+            *inputs, layout.keys, check.ladder, plan.tail, plan.backend, check.turn, check.squares
+        )
     if plan.keep is None:
         return dense_attention(q, k, v)
     keep = plan.keep.to(q.device)
     if plan.mass is not None and plan.kept is not None:
         mass = keep.new_full((), plan.mass)
-        keep = torch.maximum(keep, keep_for_mass(q.detach(), k.detach(), layout.keys, k.shape[1], mass))
+        keep = torch.maximum(
+            keep, keep_for_mass(q.detach(), k.detach(), layout.keys, k.shape[1], mass)
+        )
         plan.kept.copy_(keep.mean())
     selection = select(q, k, layout, keep[..., None], plan.backend)
     return attend(q, k, v, selection, layout, plan.tail, plan.backend).out

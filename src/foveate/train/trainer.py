@@ -15,10 +15,10 @@ from foveate import runs
 from foveate.data.clips import Size, encode_clips, fit_codec
 from foveate.data.codec import Codec
 from foveate.data.manifest import Clip, read_manifest
+from foveate.devices import best_device, compute_dtype
 from foveate.files import replacing
 from foveate.models import wan
 from foveate.models.handle import apply
-from foveate.devices import best_device, compute_dtype
 from foveate.models.step import make_optimizer, train_step
 from foveate.ops.backends import resolve
 from foveate.progress import bar, say
@@ -85,7 +85,9 @@ def _digest(folder: Path, clips: list[Clip]) -> str:
 def _resumed(run: Path, asked: Recipe, steps: int | None) -> Recipe:
     stored = Recipe.load(run)
     if not (run / runs.CHECKPOINT).exists():
-        raise FileExistsError(f"{run} has a model and no checkpoint to resume; choose another folder")
+        raise FileExistsError(
+            f"{run} has a model and no checkpoint to resume; choose another folder"
+        )
     if stored.clips != asked.clips:
         raise ValueError(f"{run} was trained on other clips or captions; choose another folder")
     was, now = ({"model": r.preset, "seed": r.seed, **vars(r.attention)} for r in (stored, asked))
@@ -160,7 +162,9 @@ def _take_steps(
                         advance()
                         continue
                     tokens = torch.Size(wan.grid_of(model, batch.clean)).numel()
-                    loss = metrics.write(step, tokens, "+".join(handle.report().backends) or "dense")
+                    loss = metrics.write(
+                        step, tokens, "+".join(handle.report().backends) or "dense"
+                    )
                     advance(f"loss {loss:.3f}, {tokens} tokens")
                     if step == schedule.steps or time.monotonic() - saved > _SECONDS_PER_CHECKPOINT:
                         _check_finite(model, step)

@@ -92,7 +92,6 @@ INLINE void gather_and_keep_dq(const Work& work, const Gradients& gradients, con
 struct Staging {
   Memory& memory;
   int lane, first_row;
-  char* target;  // lane i < 16: the sum of the warp's i-th key, or null for padding
 
   INLINE char* row(int r) const {
     return memory.staged + (r & 7) * STAGED_BAND + ((first_row + r) >> 3) * STAGED_ROW;
@@ -109,17 +108,18 @@ struct Staging {
           pairs[i] = pack_half(acc[8 * j + 2 * i], acc[8 * j + 2 * i + 1]);
         store_matrices(to + 32 * j, pairs);
       }
-      if (side == 1) return;
     } else {
       UNROLL for (int i = 0; i < DIM / 4; ++i)
         ((float2*)row(lane / 4 + 8 * (i & 1)))[4 * (i >> 1) + (lane & 3)] =
             make_float2(acc[2 * i], acc[2 * i + 1]);
     }
+  }
+
+  // Lane i < 16 adds the warp's i-th row at `offset` of its `target`, which is null for padding.
+  INLINE void send(char* target, int offset) const {
     fence_async();
     __syncwarp();
-#if !NOSCATTER
-    if (target) add_bulk<HALF_SUMS, STAGED_ROW>(target + side * STAGED_ROW, address(row(lane & 15)));
-#endif
+    if (target && lane < 16) add_bulk<HALF_SUMS, STAGED_ROW>(target + offset, address(row(lane & 15)));
     commit_bulk();
   }
 };
@@ -149,10 +149,11 @@ INLINE void make_dk_and_dv(const Work& work, const Gradients& gradients, const I
   const int shared_copy = item.lane * (int)gradients.shared_copies +
                           item.group * (int)gradients.shared_copies / (int)work.groups;
 
+  const Staging staging{memory, lane, warpgroup * TILE + first_row};
+  char* target = nullptr;
   for (int tile = warpgroup; tile < tiles.all; tile += 2) {
     const int stage = tile % STAGES;
     memory.full[tile % (2 * STAGES)].wait(tile / (2 * STAGES) & 1);
-    FENCE;
     const u32 v_then_ds = address(memory.stages[stage].v_then_ds);
     const Tile<TILE> k(address(memory.stages[stage].k)), v(v_then_ds);
 
@@ -165,7 +166,8 @@ INLINE void make_dk_and_dv(const Work& work, const Gradients& gradients, const I
     mma<false, false>(dp, v.columns(0), d_out.columns(0));
     UNROLL for (int i = 1; i < DIM / 16; ++i) mma<true, false>(dp, v.columns(i), d_out.columns(i));
     mma_commit();
-    const int row = memory.keys[stage][first_row + (lane & 15)].row;
+    // The previous tile's rows leave now: the warp stalls on them while it has to wait anyway.
+    staging.send(target, 0);
 
     mma_wait<1>();
     pin(s);
@@ -181,9 +183,6 @@ INLINE void make_dk_and_dv(const Work& work, const Gradients& gradients, const I
         s[8 * j + i] = fast_exp2(fmaf(s[8 * j + i], SCALE, offset[(i >> 2) * 2 + (i & 1)]));
     }
     pin(s);
-#if SPLIT
-    memory.full[tile % (2 * STAGES)].wait(tile / (2 * STAGES) & 1);
-#endif
     mma_wait<0>();
     pin(dp);
     u32 p[GROUP / 4], ds[GROUP / 4];
@@ -211,22 +210,24 @@ INLINE void make_dk_and_dv(const Work& work, const Gradients& gradients, const I
     UNROLL for (int i = 0; i < GROUP / 16; ++i)
       store_matrices(v_then_ds + swizzled<TILE>(first_row + (lane & 15), 2 * i + (lane >> 4)),
                      ds + 4 * i);
+    const int row = memory.keys[stage][first_row + (lane & 15)].row;
     fence_async();
     memory.ds_ready[stage].arrive_warp();
 
-    char* target = tile < tiles.selected
+    target = tile < tiles.selected
         ? gradients.key_sums + (key_copy * gradients.tokens + row) * SUM_ROW
         : gradients.shared_sums + (shared_copy * work.shared_keys + row) * SUM_ROW;
-    const Staging staging{memory, lane, warpgroup * TILE + first_row,
-                          lane < 16 && row >= 0 ? target : nullptr};
+    if (row < 0) target = nullptr;
     mma_wait<0>();
     pin(dv), pin(p);
     staging.put(dv, 1);
     multiply(dk, ds, q);
+    if constexpr (!HALF_SUMS) staging.send(target, STAGED_ROW);
     mma_wait<0>();
     pin(dk), pin(ds);
     staging.put(dk, 0);
   }
+  staging.send(target, 0);
   wait_bulk_read();
 }
 

@@ -15,7 +15,7 @@ LIST = 8192
 """Positions in a block's list of keys: a power of two, above the 4,096 that are added at once."""
 
 _THREADS = 384
-TUNE = {"FENCE": "", "PINGPONG": 1, "SKIP": 0, "NOLOAD": 0, "NOSTREAM": 0, "NSLOTS": 6, "TIE_MASK": TIE_MASK, "TIE_STEP": TIE_STEP, "SPLIT": 1, "EARLY": 1, "NOSCATTER": 0}
+_MACROS = {"SHARED_BYTES": SHARED_BYTES, "LIST": LIST, "TIE_MASK": TIE_MASK, "TIE_STEP": TIE_STEP}
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -32,7 +32,7 @@ def compile_kernel(name: str, dim: int, dtype: torch.dtype) -> tuple[bytes, str]
         f'#line 1 "{part}"\n' + folder.joinpath(part).read_text(encoding="utf-8")
         for part in ("ptx.cuh", "keys.cuh", f"{name}.cu")
     )
-    macros = {"DIM": dim, "BF16": int(dtype == torch.bfloat16), "SHARED_BYTES": SHARED_BYTES, "LIST": LIST, **TUNE}
+    macros = {"DIM": dim, "BF16": int(dtype == torch.bfloat16), **_MACROS}
     options = ["--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v"]
     options += [f"-D{macro}={value}" for macro, value in macros.items()]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], []))

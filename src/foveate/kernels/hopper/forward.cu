@@ -1,11 +1,10 @@
 // The forward pass. One block a multiprocessor takes items from the schedule until none is left.
 //
 // One warpgroup gathers Q, K, V, K, V, ... into a ring of tiles. Two others hold 64 queries each
-// and take turns at the tensor cores, so that the softmax of one hides behind the products of the
-// other.
+// in registers, and make one tile's weights while the tensor cores apply the previous tile's.
 
 constexpr int TILE = 128;
-constexpr int SLOTS = NSLOTS;
+constexpr int SLOTS = 6;
 
 struct Outputs {
   Strided out, lse, peak;
@@ -22,7 +21,7 @@ struct alignas(1024) Memory {
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES);
 
-enum { GATHERERS = 1, TURN = 2 };  // named barriers; TURN + 1 is the second warpgroup's
+constexpr int GATHERERS = 1;  // a named barrier
 
 INLINE void gather_items(const Work& work, int* tickets, Memory& memory) {
   const int thread = threadIdx.x & 127;
@@ -70,32 +69,59 @@ INLINE void gather_items(const Work& work, int* tickets, Memory& memory) {
   wait_copies();
 }
 
-// The online softmax of a lane's two rows. `total` is the lane's share of the sum.
+// The online softmax of a lane's two rows.
+//
+// Weights are taken relative to a level that is raised only when a logit passes it by HEADROOM.
+// Most tiles then need no maximum across lanes and no rescaling of the output.
 struct Softmax {
+  static constexpr float HEADROOM = 8.f;
   // A finite start keeps a tile of nothing but padding from giving NaN.
-  float peak[2] = {-1e30f, -1e30f}, total[2] = {0.f, 0.f}, shrink[2];
+  float level[2] = {-1e30f, -1e30f};
+  float total[2] = {0.f, 0.f};  // the lane's share of the sum
+  int excess[2] = {0, 0};       // the bits of its largest logit above the level
+  float shrink[2];
 
-  // Turns products into weights, in place.
-  INLINE void absorb(float (&s)[TILE / 2]) {
+  static INLINE float across_lanes(float x) {
+    x = fmaxf(x, __shfl_xor_sync(ALL, x, 1));
+    return fmaxf(x, __shfl_xor_sync(ALL, x, 2));
+  }
+
+  // Sets the level from a tile, for rows that have had no key yet.
+  INLINE void begin(const float (&s)[TILE / 2]) {
     UNROLL for (int r = 0; r < 2; ++r) {
-      float even = s[2 * r], odd = s[2 * r + 1];
-      UNROLL for (int j = 1; j < TILE / 8; ++j)
-        even = fmaxf(even, s[4 * j + 2 * r]), odd = fmaxf(odd, s[4 * j + 2 * r + 1]);
-      float most = fmaxf(even, odd);
-      most = fmaxf(most, __shfl_xor_sync(ALL, most, 1));
-      most = fmaxf(most, __shfl_xor_sync(ALL, most, 2));
-      most = fmaxf(peak[r], most * SCALE);
-      shrink[r] = fast_exp2(peak[r] - most), peak[r] = most;
-      total[r] *= shrink[r];
+      float most = -INF;
+      UNROLL for (int j = 0; j < TILE / 8; ++j)
+        most = fmaxf(most, fmaxf(s[4 * j + 2 * r], s[4 * j + 2 * r + 1]));
+      most = across_lanes(most) * SCALE;
+      if (level[r] == -1e30f) level[r] = fmaxf(most, -1e30f);
+    }
+  }
+
+  // Turns products into weights, in place. If it returns true, the output must shrink.
+  INLINE bool absorb(float (&s)[TILE / 2]) {
+    UNROLL for (int i = 0; i < TILE / 2; ++i) s[i] = fmaf(s[i], SCALE, -level[i >> 1 & 1]);
+    // Positive floats order as integers do, and integers have a maximum of three.
+    UNROLL for (int i = 0; i < TILE / 4; ++i)
+      excess[i & 1] = __vimax3_s32(excess[i & 1], __float_as_int(s[2 * i]), __float_as_int(s[2 * i + 1]));
+    const bool raise = __any_sync(ALL, max(excess[0], excess[1]) > __float_as_int(HEADROOM));
+    if (raise) {
+      float rise[2];
+      UNROLL for (int r = 0; r < 2; ++r) {
+        rise[r] = across_lanes(__int_as_float(excess[r]));
+        shrink[r] = fast_exp2(-rise[r]);
+        level[r] += rise[r], total[r] *= shrink[r], excess[r] = 0;
+      }
+      UNROLL for (int i = 0; i < TILE / 2; ++i) s[i] -= rise[i >> 1 & 1];
     }
     UNROLL for (int i = 0; i < TILE / 2; ++i) {
-      s[i] = fast_exp2(fmaf(s[i], SCALE, -peak[i >> 1 & 1]));
+      s[i] = fast_exp2(s[i]);
       total[i >> 1 & 1] += s[i];
     }
+    return raise;
   }
 };
 
-INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memory, int half) {
+INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memory) {
   const int lane = threadIdx.x & 31, first_row = (threadIdx.x >> 5) * 16;
   Ring<SLOTS> ring;
   auto take = [&] {
@@ -104,7 +130,6 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
     ring.advance();
     return slot;
   };
-  if (half == 1) arrive_threads(TURN, 256);
 
   while (true) {
     int slot = take();
@@ -138,7 +163,8 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
         }
       }
       memory.empty[slot].arrive_warp();
-      softmax.absorb(s);
+      if (tile == 0 || tiles.count == 0) softmax.begin(s);
+      return softmax.absorb(s);
     };
     auto round_weights = [&] {
       UNROLL for (int i = 0; i < TILE / 4; ++i) p[i] = pack(s[2 * i], s[2 * i + 1]);
@@ -152,58 +178,37 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
     };
 
     slot = take();
-    FENCE;
     score(slot);
     mma_wait<0>();
     weigh(slot, 0);
     round_weights();
-#if EARLY
     slot = take();
-#endif
     for (int tile = 1; tile < tiles.all; ++tile) {
-#if EARLY
       const int v_slot = slot, k_slot = take();
-#else
-      const int v_slot = take(), k_slot = take();
-#endif
-      FENCE;
-#if PINGPONG
-      sync_threads(TURN + half, 256);
-#endif
       score(k_slot);
       mix(v_slot);
-#if PINGPONG
-      arrive_threads(TURN + 1 - half, 256);
-#endif
       mma_wait<1>();
-      weigh(k_slot, tile);
+      const bool raised = weigh(k_slot, tile);
       pin(s);
-#if EARLY
+      // This wait's loop also keeps the assembler from moving the next one above the softmax.
       slot = take();
-#endif
       mma_wait<0>();
       pin(out), pin(p);
       memory.empty[v_slot].arrive_warp();
-#if SKIP
-      if (__any_sync(ALL, softmax.shrink[0] != 1.f || softmax.shrink[1] != 1.f))
-#endif
-      {
+      if (raised) {
         UNROLL for (int i = 0; i < DIM / 2; ++i) out[i] *= softmax.shrink[i >> 1 & 1];
       }
       round_weights();
     }
-#if !EARLY
-    slot = take();
-#endif
-    FENCE;
     mix(slot);
 
     const Item item(work, header.x);
-    float inverse[2];
+    float inverse[2], peak[2];
     UNROLL for (int r = 0; r < 2; ++r) {
       float total = softmax.total[r];
       total += __shfl_xor_sync(ALL, total, 1);
       total += __shfl_xor_sync(ALL, total, 2);
+      peak[r] = softmax.level[r] + Softmax::across_lanes(__int_as_float(softmax.excess[r]));
       softmax.total[r] = total, inverse[r] = total == 0.f ? 0.f : __fdividef(1.f, total);
     }
     mma_wait<0>();
@@ -212,9 +217,8 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
     store_rows(item.of(outputs.out), rows, inverse, out);
     UNROLL for (int r = 0; r < 2; ++r) {
       if (rows[r] < 0 || (lane & 3) != 0) continue;
-      float peak = softmax.total[r] == 0.f ? -INF : softmax.peak[r];
-      *(float*)item.of(outputs.peak)[rows[r]] = peak * LN2;
-      *(float*)item.of(outputs.lse)[rows[r]] = (peak + __log2f(softmax.total[r])) * LN2;
+      *(float*)item.of(outputs.peak)[rows[r]] = softmax.total[r] == 0.f ? -INF : peak[r] * LN2;
+      *(float*)item.of(outputs.lse)[rows[r]] = (softmax.level[r] + __log2f(softmax.total[r])) * LN2;
     }
   }
 }
@@ -231,6 +235,6 @@ foveate_forward(const __grid_constant__ Work work, const __grid_constant__ Outpu
     gather_items(work, outputs.tickets, memory);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    attend_items(work, outputs, memory, warpgroup);
+    attend_items(work, outputs, memory);
   }
 }

@@ -115,9 +115,6 @@ struct Stream {
 
   // Reads the position of the key in `tile`, and the row of the one in the tile before.
   INLINE void advance(int tile) {
-#if NOSTREAM
-    row = tile * TILE + slot; return;
-#endif
     row = -1;
     if (position >= 0) row = __ldg(work.key_order + position);
     while (listed < min(tiles.count, (tile + 1) * TILE)) extend_list();

@@ -40,7 +40,13 @@ def forward(work: Work, out: Tensor, lse: Tensor, peak: Tensor) -> None:
 
 
 def mark(
-    means: Tensor, normalisers: Tensor, k: Tensor, order: Tensor, keys: int, thresholds: Tensor, selection: Tensor
+    means: Tensor,
+    normalisers: Tensor,
+    k: Tensor,
+    order: Tensor,
+    keys: int,
+    thresholds: Tensor,
+    selection: Tensor,
 ) -> None:
     """Set the bits of the first `keys` of `order` whose ranks reach `thresholds`."""
     batch, heads, groups = thresholds.shape

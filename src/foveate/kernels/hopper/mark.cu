@@ -74,7 +74,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) foveate_mark(const __grid_c
       memory.empty[ring.slot].arrive_warp();
       continue;
     }
-    FENCE;
     const Tile<TILE> k(address(memory.tiles[ring.slot]));
     float s[2][TILE / 2];
     mma_fence();

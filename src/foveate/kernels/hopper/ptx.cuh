@@ -66,10 +66,6 @@ INLINE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
 }
 
-INLINE void arrive_threads(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(threads) : "memory");
-}
-
 struct Barrier {
   u64 state;
 
@@ -84,7 +80,8 @@ struct Barrier {
                  :: "r"(address(this)), "r"(threadIdx.x & 31) : "memory");
   }
 
-  // One arrival for the thread, when its asynchronous copies so far have landed.
+  // One arrival for the thread, when its asynchronous copies so far have landed. They are then in
+  // shared memory, where wgmma reads them with no further fence.
   INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
                  :: "r"(address(this)) : "memory");
@@ -108,9 +105,6 @@ struct Ring {
 // Asynchronous copies.
 
 INLINE void copy16(u32 to, const char* from) {
-#if NOLOAD
-  if (from == nullptr)
-#endif
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from) : "memory");
 }
 

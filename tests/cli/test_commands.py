@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from foveate import cli
+from foveate.data.video import read_video
+from foveate.runs import Recipe
+
+
+@pytest.fixture
+def foveate(monkeypatch, capsys, tmp_path):
+    """Runs a command in `tmp_path`, and returns its exit value and its standard output."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["foveate", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    return call
+
+
+def test_help_does_not_import_pytorch():
+    command = [sys.executable, "-X", "importtime", "-m", "foveate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "generate" in done.stdout and " torch\n" not in done.stderr
+
+
+def test_the_demo_needs_no_clips(foveate, tmp_path):
+    code, said = foveate("demo", "--out", "made", "--steps", 4)
+    report = json.loads((tmp_path / "made/report.json").read_text())
+    assert code == 0 and "PSNR" in said and report["training"]["steps"] == 4
+    assert report["compare"]["mean"]["keep"] == pytest.approx(0.1)
+    assert len(read_video(tmp_path / "made/sample.mp4", 99, 16, 16)) >= 16
+
+
+def test_train_stores_its_attention_settings(foveate, clips, tmp_path):
+    options = ["--model", "tiny", "--steps", "2", "--mass", "0.5", "--no-tail"]
+    assert foveate("train", clips, "--out", "run", *options)[0] == 0
+    attention = Recipe.load(tmp_path / "run").attention
+    assert (attention.keep, attention.mass, attention.tail) == (None, 0.5, False)
+
+
+def test_generate_writes_the_size_asked_for(foveate, run, tmp_path):
+    options = ["--steps", "2", "--frames", "5", "--height", "32", "--width", "48", "--keep", "0.5"]
+    code, said = foveate("generate", run, "--prompt", "red", "--out", "new/a.mp4", *options)
+    assert code == 0 and "50.0% of all keys" in said
+    assert len(read_video(tmp_path / "new/a.mp4", 99, 32, 48)) == 5
+
+
+def test_compare_shows_prompts_as_text(foveate, run):
+    code, said = foveate(
+        "compare", run, "--prompt", "[/bold] :cat: {x}", "--steps", 1, "--frames", 2
+    )
+    assert code == 0 and "[/bold] :cat: {x}" in said
+
+
+def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):
+    code, said = foveate("bench", "--grid", "2x8x16", "--heads", 2, "--model", run, "--no-peers")
+    results = json.loads((tmp_path / "bench.json").read_text())
+    assert code == 0 and [case["inputs"] for case in results["cases"]] == ["random", "trained"]
+    assert results["steps"][0]["ratio"] > 0
+    code, shown = foveate("bench", "--show", "bench.json", "--plot", "a.png")
+    assert code == 0 and shown in said and (tmp_path / "a.png").read_bytes()[1:4] == b"PNG"
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("train absent --out run", "absent is not a folder"),
+        ("train . --out run --keep 3", "keep must be in"),
+        ("train . --out run --backend hopper2", "backend must be one of"),
+        ("generate absent --prompt p --out a.mp4", "absent does not exist"),
+        ("generate . --prompt p --out a.mp4", "neither a run.json"),
+        ("generate . --prompt p --out a.gif", "must name an .mp4"),
+        ("bench --grid 21x45", "must look like"),
+        ("bench --grid 1x2x3", "at least 128 tokens"),
+        ("bench --show absent.json", "absent.json"),
+    ],
+)
+def test_a_mistake_ends_in_one_line_and_writes_nothing(foveate, tmp_path, command, cause):
+    message, _ = foveate(*command.split())
+    assert cause in message and "\n" not in message and not list(tmp_path.iterdir())

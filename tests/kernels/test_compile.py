@@ -1,0 +1,35 @@
+"""The kernels compile, and fit, for cards that need not be present."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.mark.parametrize("capability", [90, 80, 89, 100, 120])
+def test_the_triton_kernels_fit_shared_memory(capability):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_for.py")
+    command = [sys.executable, script, str(capability), "64", "128", "256"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    found = json.loads(done.stdout)
+    assert {"_forward", "_backward", "_rank", "_centres"} <= {need[0] for need in found["needs"]}
+    assert [need for need in found["needs"] if need[2] > found["limit"]] == []
+
+
+@pytest.mark.parametrize("name", ["forward", "backward", "mark"])
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_hopper_kernels_keep_their_products_asynchronous(name, dim, dtype):
+    from foveate.kernels.hopper.build import compile_kernel
+
+    cubin, report = compile_kernel(name, dim, dtype)
+    assert cubin.startswith(b"\x7fELF") and "serialized" not in report
+    # NVRTC reports nothing for a kernel that it finds in its cache.
+    assert all(int(spilt) <= 64 for spilt in re.findall(r"(\d+) bytes spill stores", report))
