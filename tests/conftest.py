@@ -23,7 +23,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def fresh():
+    torch.compiler.reset()
     torch.manual_seed(0)
 
 

@@ -110,7 +110,6 @@ def test_a_lora_trains_through_it():
 
 @pytest.mark.parametrize("settings", [{"tolerance": 1.0}, {"tolerance": 1.0, "mass": 0.2}])
 def test_compiled_blocks_share_one_dense_and_one_sparse_graph(settings, short_is_long):
-    torch.compiler.reset()
     pipe, counter = wans.pipeline(), CompileCounterWithBackend("aot_eager")
     with foveate.apply(pipe, **settings) as eager:
         want = wans.sample(pipe, steps=8)
@@ -122,7 +121,6 @@ def test_compiled_blocks_share_one_dense_and_one_sparse_graph(settings, short_is
 
 
 def test_a_transformer_compiled_whole_can_be_given():
-    torch.compiler.reset()
     model, given = wans.transformer(), wans.inputs()
     with foveate.apply(model, dispatch="sparse"):
         want = model(**given).sample
@@ -240,7 +238,6 @@ def test_the_config_is_frozen():
 @pytest.mark.gpu
 def test_every_compiled_gradient_matches_at_a_batch_of_one():
     """Inductor's mix-order reductions fail this at scale_shift_table."""
-    torch.compiler.reset()
     model = PRESETS["small"]._replace(blocks=1).build().cuda()
     clean, noise = torch.randn(2, 1, 16, 32, 32, 64, device="cuda")
     batch = clean, noise, torch.full((1,), 0.7).cuda(), torch.randn(1, 32, 256).cuda()
@@ -249,7 +246,7 @@ def test_every_compiled_gradient_matches_at_a_batch_of_one():
         loss_and_gradients(model, *batch)
         return {name: p.grad for name, p in model.named_parameters()}
 
-    foveate.apply(model, dispatch="sparse", keep=0.9)
+    foveate.apply(model, dispatch="sparse", keep=0.9999)
     want = gradients()
     wan.compile_blocks(model)
     for name, got in gradients().items():

@@ -80,7 +80,6 @@ def test_huge_logits_stay_finite(backend, dtype):
 @pytest.mark.parametrize("budget", ["keep", "mass"])
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_it_compiles_whole_and_sparsity_can_change(budget, compiler):
-    torch.compiler.reset()
     on_gpu = compiler == "inductor"
     inputs = oracle.randn(
         1,

@@ -45,7 +45,7 @@ class Contender:
     Attributes:
         inputs: q, k and v, `[batch, tokens, heads, head_dim]`, arranged as it likes them.
         rows: where the checked queries are in them.
-        expect: from the last head's checked queries, keys and values in float32, what it should
+        expect: from the last head's checked queries, keys and values, what it should
             give, by plain PyTorch.
         share: the share of all pairs of query and key that it attends exactly.
     """

@@ -17,6 +17,7 @@ from foveate.ops.backends import resolve
 from foveate.ops.order import Grid, spread
 
 OPERATOR = "Foveate"
+KERNEL = "Foveate kernel"
 YARDSTICK = "Queries pooled by 16"
 _CHECKED_GROUPS = 16
 _MOST_ERROR = 0.03  # well above bfloat16's rounding, and well below a wrong key or scale
@@ -43,7 +44,7 @@ def _lineup(
     best = resolve("auto", q.device, q.dtype, q.shape[-1])
     for keep in keeps:
         yield OPERATOR, keep, make(contenders.operator, case, keep, "auto")
-        yield "Foveate kernel", keep, make(contenders.kernel, case, keep, best)
+        yield KERNEL, keep, make(contenders.kernel, case, keep, best)
         if not (on_gpu and with_peers):
             continue
         if best == "hopper":
@@ -65,12 +66,21 @@ def _check(contender: Contender, leaves: list[Tensor]) -> tuple[Tensor, float | 
         dq, dk, dv = torch.autograd.grad(out, leaves, upstream)
     out = out.detach()[:, rows]
     q, k, v = leaves
-    last = [x.detach()[:, :, -1:].float().requires_grad_() for x in (q[:, rows], k, v)]
-    expected = contender.expect(*last)
-    gradients = torch.autograd.grad(expected, last, upstream[:, rows, -1:].float())
-    pairs = zip((out, dq[:, rows], dk, dv), (expected, *gradients), strict=True)
-    for name, (got, want) in zip(("output", "dQ", "dK", "dV"), pairs, strict=True):
-        if not (error := relative_error(got[:, :, -1:], want)) <= _MOST_ERROR:
+
+    def expected(dtype: torch.dtype) -> list[Tensor]:
+        last = [x.detach()[:, :, -1:].to(dtype).requires_grad_() for x in (q[:, rows], k, v)]
+        want = contender.expect(*last)
+        gradients = torch.autograd.grad(want, last, upstream[:, rows, -1:].to(dtype))
+        return [x.detach().float() for x in (want, *gradients)]
+
+    results = zip((out, dq[:, rows], dk, dv), expected(torch.float32), strict=True)
+    for index, (got, want) in enumerate(results):
+        error = relative_error(got[:, :, -1:], want)
+        # Sharp attention can push plain PyTorch past the bound too, in the same precision.
+        if not (
+            error <= _MOST_ERROR or error <= 2 * relative_error(expected(q.dtype)[index], want)
+        ):
+            name = ("output", "dQ", "dK", "dV")[index]
             raise WrongResultError(f"its {name} is off by {error:.3g}, so it was not timed")
     return out, memory.gib
 
@@ -90,7 +100,7 @@ def measure(contender: Contender, exact: Tensor, with_stages: bool = False) -> d
     upstream = torch.randn_like(leaves[0])
     forward_ms, backward_ms = (timing.milliseconds(call, device) for call in (forward, backward))
     flop = contender.share * tokens**2 * heads * dim
-    row = {
+    row: dict[str, Any] = {
         "share": contender.share,
         "error": relative_error(checked, exact),
         "forward_ms": forward_ms,
@@ -131,7 +141,7 @@ def run_case(
         try:
             # A compiled backward pass would otherwise overwrite its saved tensors, and run once.
             with torch._functorch.config.patch(donated_buffer=False):
-                found = measure(make(), exact, with_stages=name == OPERATOR and q.is_cuda)
+                found = measure(make(), exact, with_stages=name in (OPERATOR, KERNEL) and q.is_cuda)
         except Exception as error:
             if name.startswith(OPERATOR):
                 raise

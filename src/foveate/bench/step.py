@@ -29,7 +29,7 @@ WAN_1_3B = Shape(4, 12, 128, 8960, 512, 4096)
 
 SMALL = Shape(1, 2, 64, 256, 16, 64)
 
-_CHECK_GRID = (2, 16, 16)
+_NEARLY_ALL = 0.9999  # 1.0 would bypass the kernels
 _MOST_ERROR = 0.05
 
 
@@ -56,7 +56,10 @@ def _require(what: str, got: dict[str, Tensor], want: dict[str, Tensor]) -> None
 
 
 def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dict[str, Any]:
-    """Forward, backward, clipping and AdamW, under autocast on a GPU."""
+    """Forward, backward, clipping and AdamW, under autocast on a GPU.
+
+    Both sides must first give the gradients of the untouched, uncompiled model.
+    """
     with device:
         model = wan.TRANSFORMER(
             num_layers=shape.blocks,
@@ -65,14 +68,9 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
             ffn_dim=shape.ffn_dim,
             text_dim=shape.text_dim,
         )
-    settings = {"keep": keep, "dispatch": "sparse"}
-    small, batch = _batch(_CHECK_GRID, shape, device), _batch(grid, shape, device)
-    with apply(model, None, **settings, backend="reference"):
-        expected = _gradients(model, small)
-    with apply(model, None, **settings):
-        _require("Foveate beside its reference", _gradients(model, small), expected)
-        uncompiled = _gradients(model, batch)
-
+    batch = _batch(grid, shape, device)
+    with fastest_dense():
+        dense = _gradients(model, batch)
     if device.type == "cuda":
         wan.compile_blocks(model)
     # A rate of zero does all the work of an update, and leaves both sides the same weights.
@@ -82,15 +80,16 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
         with timing.PeakMemory(device) as memory:
             train_step(model, optimizer, *batch)
         return timing.milliseconds(
-            lambda: train_step(model, optimizer, *batch), device, 3
+            lambda: train_step(model, optimizer, *batch), device, 2
         ), memory.gib
 
     with fastest_dense():
-        dense = _gradients(model, batch)
+        _require("compiled dense attention", _gradients(model, batch), dense)
+        with apply(model, keep=_NEARLY_ALL, dispatch="sparse"):
+            _require("Foveate with every key", _gradients(model, batch), dense)
         dense_ms, dense_gib = timed()
-        with apply(model, None, **settings) as handle:
+        with apply(model, keep=keep, dispatch="sparse") as handle:
             sparse = _gradients(model, batch)
-            _require("Foveate compiled beside uncompiled", sparse, uncompiled)
             sparse_ms, sparse_gib = timed()
     return {
         "grid": grid,

@@ -35,7 +35,7 @@ class Job(NamedTuple):
 def sweep(trained: bool) -> list[Job]:
     """Lengths from 16k to 520k tokens, shares from 0.02 to 0.3, and both common head sizes."""
     jobs = [
-        Job(WAN_720P, (0.02, 0.05, 0.1, 0.2, 0.3)),
+        Job(WAN_720P, (0.1, 0.02, 0.05, 0.3)),
         Job(WAN_720P, head_dim=64),
         Job((32, 16, 32)),
         Job((21, 30, 52)),
@@ -67,16 +67,16 @@ def run(
         "steps": [],
     }
     with bar("Benchmark", len(jobs) + (step is not None)) as advance:
-        for job in jobs:
-            results["cases"].append(_case(job, peers, sampler, device))
-            write_json(out, *_FORMAT, results)
-            advance()
         if step is not None:
             from foveate.bench.step import SMALL, WAN_1_3B, run_step
 
             say("A training step")
             shape = WAN_1_3B if device.type == "cuda" else SMALL
             results["steps"] = [run_step(step.grid, keep, shape, device) for keep in step.keeps]
+            write_json(out, *_FORMAT, results)
+            advance()
+        for job in jobs:
+            results["cases"].append(_case(job, peers, sampler, device))
             write_json(out, *_FORMAT, results)
             advance()
     return results

@@ -68,6 +68,7 @@ def _list_keys(
     tl.debug_barrier()  # the previous item has read its lists
     bit = tl.arange(0, 32)[None, :]
     filled = 0
+    # Triton 3.6 gave wrong rows on an H200 with 256 words at once and `chosen` as the load's mask.
     for start in range(0, words, 64):
         index = start + tl.arange(0, 64)
         word = tl.load(bits + index, index < words, other=0)

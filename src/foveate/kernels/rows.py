@@ -1,7 +1,7 @@
 """What the Triton kernels share: addressing rows of strided tensors, and reading selections."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,7 +25,7 @@ class Card(NamedTuple):
 def card(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
         return Card(2, 227 * 1024, 9)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Card(found.multi_processor_count, found.shared_memory_per_block_optin, found.major)
 
 

@@ -119,11 +119,11 @@ def _rank(
     real = group < groups
     item = lane.to(tl.int64) * groups + group
     # One product per mean, so that their maximum needs no exchange between threads.
-    queries, offsets = (), ()  # type: ignore[var-annotated]
+    queries, offsets = (), ()
     for i in tl.static_range(CENTRES):
         run = tl.where(real, group * CENTRES + i, -1)
-        queries += (load_rows(means, sample, head, run, DIM, WIDTH),)
-        offsets += (tl.load(normalisers + item * CENTRES + i, real, 0.0),)
+        queries += (load_rows(means, sample, head, run, DIM, WIDTH),)  # type: ignore
+        offsets += (tl.load(normalisers + item * CENTRES + i, real, 0.0),)  # type: ignore
     target = out[0] + sample.to(tl.int64) * out[1] + head.to(tl.int64) * out[2]
     target += group.to(tl.int64)[:, None] * out[3]
     if thresholds is not None:
@@ -134,10 +134,10 @@ def _rank(
         slot = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
         keys = gather_rows(k, sample, head, ahead, DIM, WIDTH).T
         ahead = tl.load(key_rows + tl.minimum(slot + BLOCK, count - 1))
-        best = tl.full([GROUPS, BLOCK], -float("inf"), tl.float32)
+        # Exactly the arithmetic of hopper/mark.cu, down to a score of NaN when all four are.
         for i in tl.static_range(CENTRES):
-            logits = tl.dot(queries[i], keys)
-            best = tl.maximum(best, logits * (LOG2E * DIM**-0.5) - offsets[i][:, None])
+            logits = tl.dot(queries[i], keys) * (LOG2E * DIM**-0.5) - offsets[i][:, None]  # type: ignore
+            best = logits if i == 0 else tl.maximum(best, logits)  # type: ignore  # noqa: F821
         position = slot if positions is None else tl.load(positions + slot, slot < count, other=0)
         tie = (position & _TIE_MASK) * _TIE_STEP & _TIE_MASK
         ranks = tl.exp2(best).to(tl.int32, bitcast=True) & _SCORE_MASK | tie[None, :]

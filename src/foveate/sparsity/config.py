@@ -30,7 +30,7 @@ class Config:
     tail: bool = True
     selector: str = "pooled"
     dispatch: str = "auto"
-    tolerance: float = 0.15
+    tolerance: float = 0.07
     reuse: bool | None = None
     backend: str = "auto"
 

@@ -154,12 +154,14 @@ struct Gather {
   }
 };
 
-// Writes a warp's accumulator to its lanes' two rows, each times its own factor.
+// Writes a warp's accumulator to its lanes' two rows, each times its own factor. The stores are
+// marked as streaming, since L2 is needed for the keys.
 INLINE void store_rows(Rows to, const int* rows, const float* factors, float (&acc)[DIM / 2]) {
   UNROLL for (int r = 0; r < 2; ++r) {
     if (rows[r] < 0) continue;
     u32* pairs = (u32*)to[rows[r]] + (threadIdx.x & 3);
     UNROLL for (int j = 0; j < DIM / 8; ++j)
-      pairs[4 * j] = pack(acc[4 * j + 2 * r] * factors[r], acc[4 * j + 2 * r + 1] * factors[r]);
+      __stcs(pairs + 4 * j,
+             pack(acc[4 * j + 2 * r] * factors[r], acc[4 * j + 2 * r + 1] * factors[r]));
   }
 }
