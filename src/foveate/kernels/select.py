@@ -136,7 +136,8 @@ def _rank(
         ahead = tl.load(key_rows + tl.minimum(slot + BLOCK, count - 1))
         # Exactly the arithmetic of hopper/mark.cu, down to a score of NaN when all four are.
         for i in tl.static_range(CENTRES):
-            logits = tl.dot(queries[i], keys) * (LOG2E * DIM**-0.5) - offsets[i][:, None]  # type: ignore
+            products, offset = tl.dot(queries[i], keys), offsets[i][:, None]  # type: ignore
+            logits = tl.fma(products, LOG2E * DIM**-0.5, -offset)
             best = logits if i == 0 else tl.maximum(best, logits)  # type: ignore  # noqa: F821
         position = slot if positions is None else tl.load(positions + slot, slot < count, other=0)
         tie = (position & _TIE_MASK) * _TIE_STEP & _TIE_MASK
