@@ -28,8 +28,8 @@ def demo(
         "{seconds_per_step:.3f} s each; the loss fell from {first_loss:.3f} to "
         "{last_loss:.3f}.".format(**report["training"])
     )
-    if report["training"]["attention"] == "reference":
-        print("The PyTorch reference ran, which is slow: the speed comes from the GPU kernels.")
+    if (mean := report["compare"]["mean"])["seconds"] > mean["dense_seconds"]:
+        print("A model this small is faster dense. `foveate bench` on a GPU times real sizes.")
     print(
         f"A video: {out / job.SAMPLE}\nSide by side: {out / 'compare'}\nReport: {out / job.REPORT}"
     )

@@ -21,11 +21,8 @@ def break_even(backend: str, training: bool) -> float:
 
 
 def long_enough(backend: str, tokens: int, heads: int) -> bool:
-    """Whether dense attention takes longer than selecting keys and launching the kernels.
-
-    On a GPU the launches cost about 1.5 ms of host time, and dense attention of this size 1.8 ms.
-    """
-    return tokens >= 4096 and (backend == "reference" or heads * tokens**2 >= 2**31)
+    """Whether dense attention takes longer than selecting keys and launching the kernels."""
+    return tokens >= 4096 and (backend == "reference" or heads * tokens**2 >= 2**30)
 
 
 def ladder(least: float) -> tuple[float, ...]:

@@ -31,13 +31,13 @@ class Preset(NamedTuple):
 PRESETS = {
     # 512 tokens, for a CPU.
     "tiny": Preset(3, 2, 64, 256, Schedule(
-        height=64, width=128, frames=16, clip_frames=24, fps=12, batch=1, steps=700,
-        short_frames=1, short_batch=12, short_steps=500, learning_rate=3e-3,
+        height=64, width=128, frames=16, clip_frames=24, fps=12, batch=1, steps=1400,
+        short_frames=1, short_batch=12, short_steps=1120, learning_rate=2e-3,
     )),
-    # 24,576 tokens, for a GPU.
+    # 16,384 tokens, for a GPU.
     "small": Preset(6, 4, 128, 1536, Schedule(
-        height=256, width=512, frames=48, clip_frames=48, fps=16, batch=1, steps=3200,
-        short_frames=4, short_batch=8, short_steps=2200, learning_rate=8e-4,
+        height=256, width=512, frames=32, clip_frames=48, fps=16, batch=1, steps=3600,
+        short_frames=4, short_batch=8, short_steps=2400, learning_rate=8e-4,
     )),
 }  # fmt: skip
 
