@@ -3,14 +3,20 @@ PYTHON ?= python3
 TORCH ?= torch
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest-triton lint
 
 demo: $(VENV)/.installed
 	$(BIN)/foveate demo $(CLIPS) --out demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
+
+# The kernels must also compile, and fit each card, under the oldest Triton that is supported.
+test-oldest-triton: $(VENV)/.installed-dev
+	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/oldest triton==3.6.0
+	PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) tests/kernels/test_compile.py -k triton
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
