@@ -2,6 +2,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -113,6 +114,12 @@ def test_autocast_sets_the_dtype():
         out = foveate.attention(q, k, v.bfloat16(), grid=(1, 6, 6))
     halves = (x.bfloat16() for x in (q, k, v))
     assert torch.equal(out, foveate.attention(*halves, grid=(1, 6, 6)))
+
+
+def test_numpy_numbers_are_numbers():
+    inputs = oracle.randn(1, 36, 1, 8)
+    out = foveate.attention(*inputs, grid=tuple(np.array([1, 6, 6])), keep=np.float32(0.25))
+    assert torch.equal(out, foveate.attention(*inputs, grid=(1, 6, 6), keep=0.25))
 
 
 def test_an_empty_batch_gives_an_empty_result():

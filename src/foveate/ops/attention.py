@@ -1,5 +1,7 @@
 """`foveate.attention`: the public operator, and the checks on what it is given."""
 
+from numbers import Integral, Real
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -102,7 +104,7 @@ def check_budget(keep: float | None, mass: float | None) -> None:
 
 
 def check_share(name: str, share: float) -> None:
-    if isinstance(share, bool) or not isinstance(share, (int, float)):
+    if isinstance(share, bool) or not isinstance(share, (int, float, Real)):
         raise TypeError(f"{name} must be a number in (0, 1], not {type(share).__name__}")
     if not 0 < share <= 1:
         raise ValueError(f"{name} must be in (0, 1], not {share}")
@@ -140,7 +142,7 @@ def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _is_whole(number: object) -> bool:
-    return isinstance(number, (int, torch.SymInt)) and not isinstance(number, bool)
+    return isinstance(number, (int, torch.SymInt, Integral)) and not isinstance(number, bool)
 
 
 def _check_grid(grid: Grid, text_tokens: int, tokens: int) -> None:

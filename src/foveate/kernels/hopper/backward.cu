@@ -45,7 +45,8 @@ INLINE void gather_and_keep_dq(const Work& work, const Gradients& gradients, con
   auto fill = [&](int tile, int stage, Key key, const Gather<TILE>& gather) {
     const bool selected = tile < tiles.selected;
     gather.copy(address(memory.stages[stage].k), item.of(selected ? work.k : work.shared_k));
-    gather.copy(address(memory.stages[stage].v_then_ds), item.of(selected ? work.v : work.shared_v));
+    gather.copy(address(memory.stages[stage].v_then_ds),
+                item.of(selected ? work.v : work.shared_v));
     if (lane < 16) memory.keys[stage][slot] = key;
     memory.full[tile % (2 * STAGES)].arrive_after_copies();
     memory.full[tile % (2 * STAGES)].arrive_warp();
@@ -119,7 +120,8 @@ struct Staging {
   INLINE void send(char* target, int offset) const {
     fence_async();
     __syncwarp();
-    if (target && lane < 16) add_bulk<HALF_SUMS, STAGED_ROW>(target + offset, address(row(lane & 15)));
+    if (target && lane < 16)
+      add_bulk<HALF_SUMS, STAGED_ROW>(target + offset, address(row(lane & 15)));
     commit_bulk();
   }
 };
@@ -133,7 +135,8 @@ INLINE void make_dk_and_dv(const Work& work, const Gradients& gradients, const I
   {
     const int position = item.group * GROUP + thread;
     Gather<GROUP>(__ldg(work.query_order + position))
-        .copy(address(warpgroup ? memory.d_out : memory.q), item.of(warpgroup ? gradients.d_out : work.q));
+        .copy(address(warpgroup ? memory.d_out : memory.q),
+              item.of(warpgroup ? gradients.d_out : work.q));
     const float term =
         __ldg(gradients.terms + (2 * item.lane + warpgroup) * work.groups * GROUP + position);
     const int at = (thread & ~15) + (thread >> 1 & 3) * 4 + (thread >> 3 & 1) * 2 + (thread & 1);

@@ -102,7 +102,8 @@ struct Softmax {
     UNROLL for (int i = 0; i < TILE / 2; ++i) s[i] = fmaf(s[i], SCALE, -level[i >> 1 & 1]);
     // Positive floats order as integers do, and integers have a maximum of three.
     UNROLL for (int i = 0; i < TILE / 4; ++i)
-      excess[i & 1] = __vimax3_s32(excess[i & 1], __float_as_int(s[2 * i]), __float_as_int(s[2 * i + 1]));
+      excess[i & 1] =
+          __vimax3_s32(excess[i & 1], __float_as_int(s[2 * i]), __float_as_int(s[2 * i + 1]));
     const bool raise = __any_sync(ALL, max(excess[0], excess[1]) > __float_as_int(HEADROOM));
     if (raise) {
       float rise[2];
@@ -159,7 +160,8 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
       if (tiles.biased(tile)) {
         UNROLL for (int j = 0; j < TILE / 8; ++j) {
           float2 bias = ((const float2*)memory.notes[slot])[4 * j + (lane & 3)];
-          s[4 * j] += bias.x, s[4 * j + 1] += bias.y, s[4 * j + 2] += bias.x, s[4 * j + 3] += bias.y;
+          s[4 * j] += bias.x, s[4 * j + 1] += bias.y;
+          s[4 * j + 2] += bias.x, s[4 * j + 3] += bias.y;
         }
       }
       memory.empty[slot].arrive_warp();
@@ -227,7 +229,8 @@ extern "C" __global__ void __launch_bounds__(384, 1)
 foveate_forward(const __grid_constant__ Work work, const __grid_constant__ Outputs outputs) {
   extern __shared__ __align__(1024) char raw[];
   Memory& memory = *(Memory*)raw;
-  if (threadIdx.x < SLOTS) memory.full[threadIdx.x].init(128 + 4), memory.empty[threadIdx.x].init(8);
+  if (threadIdx.x < SLOTS)
+    memory.full[threadIdx.x].init(128 + 4), memory.empty[threadIdx.x].init(8);
   __syncthreads();
   const int warpgroup = __shfl_sync(ALL, threadIdx.x >> 7, 0);
   if (warpgroup == 2) {

@@ -23,7 +23,8 @@ struct alignas(1024) Memory {
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES);
 
-extern "C" __global__ void __launch_bounds__(384, 1) foveate_mark(const __grid_constant__ Marking job) {
+extern "C" __global__ void __launch_bounds__(384, 1)
+foveate_mark(const __grid_constant__ Marking job) {
   extern __shared__ __align__(1024) char raw[];
   Memory& memory = *(Memory*)raw;
   if (threadIdx.x < SLOTS) memory.full[threadIdx.x].init(128), memory.empty[threadIdx.x].init(8);
@@ -63,7 +64,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) foveate_mark(const __grid_c
   u32 centres[2][DIM / 4];
   UNROLL for (int centre = 0; centre < 4; ++centre) {
     const u32* pairs = (const u32*)job.means.rows(sample, head)[4 * group + centre] + quarter;
-    UNROLL for (int i = 0; i < DIM / 8; ++i) centres[centre / 2][2 * i + centre % 2] = __ldg(pairs + 4 * i);
+    UNROLL for (int i = 0; i < DIM / 8; ++i)
+      centres[centre / 2][2 * i + centre % 2] = __ldg(pairs + 4 * i);
   }
   u32* words = (u32*)(job.selection + sample * job.sample_stride + head * job.head_stride +
                       group * job.group_stride) + quarter;
@@ -79,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) foveate_mark(const __grid_c
     mma_fence();
     UNROLL for (int m = 0; m < 2; ++m) {
       mma<false, false>(s[m], centres[m], k.columns(0));
-      UNROLL for (int i = 1; i < DIM / 16; ++i) mma<true, false>(s[m], centres[m] + 4 * i, k.columns(i));
+      UNROLL for (int i = 1; i < DIM / 16; ++i)
+        mma<true, false>(s[m], centres[m] + 4 * i, k.columns(i));
     }
     mma_commit();
     mma_wait<0>();

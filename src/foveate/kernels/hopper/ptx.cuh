@@ -76,7 +76,8 @@ struct Barrier {
   // One arrival for the warp, which also publishes what its lanes stored.
   INLINE void arrive_warp() {
     __syncwarp();
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0;"
+                 " @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                  :: "r"(address(this)), "r"(threadIdx.x & 31) : "memory");
   }
 
