@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from foveate.data.clips import Size
 from foveate.files import read_json, write_json
 from foveate.kernels import CENTRES, CUBE, GROUP
 from foveate.sparsity.config import Config
@@ -39,6 +40,10 @@ class Schedule:
     short_batch: int
     short_steps: int
     learning_rate: float
+
+    @property
+    def size(self) -> Size:
+        return Size(self.frames, self.clip_frames, self.height, self.width)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -35,6 +36,16 @@ def test_the_demo_needs_no_clips(foveate, tmp_path):
     assert code == 0 and "PSNR" in said and report["training"]["steps"] == 4
     assert report["compare"]["mean"]["keep"] == pytest.approx(0.1)
     assert len(read_video(tmp_path / "made/sample.mp4", 99, 16, 16)) >= 16
+
+
+def test_data_lists_only_the_clips_that_would_be_used(foveate, clips, tmp_path):
+    shutil.copytree(clips, tmp_path / "set")
+    (tmp_path / "set/red_circle.mp4").write_bytes(b"broken")
+    code, said = foveate("data", "set", "--model", "tiny", "--json")
+    used = json.loads(said)["clips"]
+    assert code == 0 and len(used) == 5
+    assert used[0]["path"].endswith("yellow_square.mp4") and "yellow square" in used[0]["caption"]
+    assert "all 18" in foveate("data", "set", "--model", "tiny")[1]
 
 
 def test_train_stores_its_attention_settings(foveate, clips, tmp_path):

@@ -6,6 +6,7 @@ import typer
 
 from foveate.cli.bench import bench
 from foveate.cli.compare import compare
+from foveate.cli.data import data
 from foveate.cli.demo import demo
 from foveate.cli.generate import generate
 from foveate.cli.train import train
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, train, generate, compare, bench):
+for command in (demo, data, train, generate, compare, bench):
     app.command()(command)
 
 

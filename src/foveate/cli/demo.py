@@ -10,7 +10,7 @@ from foveate.cli.compare import print_comparison
 def demo(
     clips: Annotated[
         Path | None,
-        Argument(help="A folder of clips with a metadata.csv. By default, drawn shapes."),
+        Argument(help="A folder of captioned clips. By default, drawn shapes."),
     ] = None,
     out: Annotated[Path, Option(help="The folder to fill.")] = Path("demo"),
     steps: Annotated[int | None, Option(min=1, help="Training steps.")] = None,

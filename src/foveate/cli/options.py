@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -17,6 +18,10 @@ def _video(help: str) -> Any:
     return Option(help=help, rich_help_panel="Video (by default, the model's own)")
 
 
+Clips = Annotated[Path, Argument(help="A folder of captioned clips, or its manifest.")]
+Preset = Annotated[
+    str | None, Option(help="A preset: tiny (the default on a CPU) or small (on a GPU).")
+]
 Model = Annotated[str, Argument(help="A run, a diffusers folder or a hub id.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seed of the random numbers.")]
 NegativePrompt = Annotated[str, Option(help="What guidance steers away from.")]

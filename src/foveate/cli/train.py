@@ -1,17 +1,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from foveate.cli import options
 
 
 def train(
-    clips: Annotated[Path, Argument(help="A folder of clips with a metadata.csv.")],
+    clips: options.Clips,
     out: Annotated[Path, Option(help="The run's folder.")],
-    model: Annotated[
-        str | None, Option(help="A preset: tiny (the default on a CPU) or small (on a GPU).")
-    ] = None,
+    model: options.Preset = None,
     steps: Annotated[int | None, Option(min=1, help="Steps in all; more extend a run.")] = None,
     seed: options.Seed = 0,
     keep: options.Keep = None,

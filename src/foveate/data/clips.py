@@ -1,4 +1,4 @@
-"""A folder's usable clips, encoded."""
+"""Which of a data set's clips are usable, and their latents."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,7 +20,14 @@ class Size(NamedTuple):
     width: int
 
 
-def _videos(clips: list[Clip], size: Size, title: str) -> Iterator[tuple[Clip, Tensor]]:
+class Reading(NamedTuple):
+    clip: Clip
+    video: Tensor
+    trimmed: bool
+
+
+def read_clips(clips: list[Clip], size: Size, title: str) -> Iterator[Reading]:
+    """The usable clips, one at a time. The others are named, and having none is an error."""
     usable = trimmed = 0
     with bar(title, len(clips)) as advance:
         for clip in clips:
@@ -33,17 +40,18 @@ def _videos(clips: list[Clip], size: Size, title: str) -> Iterator[tuple[Clip, T
             if len(video) < size.frames:
                 say(f"Skipped {clip.path}: it has {len(video)} of the {size.frames} frames needed")
                 continue
-            usable, trimmed = usable + 1, trimmed + (len(video) > size.most_frames)
-            yield clip, video[: size.most_frames]
+            reading = Reading(clip, video[: size.most_frames], len(video) > size.most_frames)
+            usable, trimmed = usable + 1, trimmed + reading.trimmed
+            yield reading
     if not usable:
         raise ValueError(f"none of the {len(clips)} clips can be read and has {size.frames} frames")
     say(f"Kept {usable} of {len(clips)} clips, {trimmed} trimmed to {size.most_frames} frames")
 
 
 def fit_codec(clips: list[Clip], size: Size) -> Codec:
-    return Codec.fit(video for _, video in _videos(clips, size, "Fitting the codec"))
+    return Codec.fit(reading.video for reading in read_clips(clips, size, "Fitting the codec"))
 
 
 def encode_clips(clips: list[Clip], size: Size, codec: Codec) -> list[tuple[Clip, Tensor]]:
     """Each usable clip with its latents, in float16."""
-    return [(clip, codec.encode(video).half()) for clip, video in _videos(clips, size, "Encoding")]
+    return [(r.clip, codec.encode(r.video).half()) for r in read_clips(clips, size, "Encoding")]

@@ -1,15 +1,18 @@
-"""A folder's clips and their captions, from its `metadata.csv`."""
+"""A data set's clips and captions, in whichever of the common layouts it has."""
 
-import codecs
-import csv
-import io
-import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_PATH_COLUMNS = ("file_name", "filename", "video", "video_path", "path")
-_CAPTION_COLUMNS = ("caption", "prompt", "text")
-_LARGEST_BYTES = 256 * 2**20
+from foveate.data.tables import Record, read_records, read_text
+from foveate.progress import say
+
+_PATH_COLUMNS = ("file_name", "filename", "video_path", "video", "path")
+_CAPTION_COLUMNS = ("caption", "prompt", "text", "cap")
+_WEBVID_COLUMNS = {"videoid", "page_dir", "name"}
+_CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+_VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 
 
 class Clip(NamedTuple):
@@ -17,65 +20,115 @@ class Clip(NamedTuple):
     caption: str
 
 
-def read_manifest(folder: Path) -> list[Clip]:
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder of clips")
-    manifest = next((f for f in folder.iterdir() if f.name.lower() == "metadata.csv"), None)
-    if manifest is None:
-        raise FileNotFoundError(
-            f"{folder} has no metadata.csv; it needs the columns file_name and caption"
-        )
-    text = _decode(manifest)
-    for delimiter in ",;\t|":
-        if (clips := _read_table(manifest, text, delimiter)) is not None:
-            if not clips:
-                raise ValueError(f"{manifest} lists no clips")
-            return clips
-    raise ValueError(
-        f"{manifest} needs a header row with one of {', '.join(_PATH_COLUMNS)} and one of "
-        f"{', '.join(_CAPTION_COLUMNS)}"
+def read_manifest(source: Path) -> list[Clip]:
+    """The clips of a folder, or of one manifest in it. A listed clip need not exist."""
+    if not source.exists():
+        raise FileNotFoundError(f"{source} is not a folder of clips or a manifest")
+    clips = _from_folder(source) if source.is_dir() else _from_file(source)
+    if not clips:
+        raise ValueError(f"{source} lists no clips")
+    return clips
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    """By name in lower case, without hidden ones, such as those that macOS adds to archives."""
+    found = (file for file in sorted(folder.iterdir()) if file.is_file() and file.name[0] != ".")
+    return {file.name.lower(): file for file in found}
+
+
+def _from_folder(folder: Path) -> list[Clip]:
+    files = _files(folder)
+    tables = [file for file in files.values() if file.suffix.lower() in _TABLE_SUFFIXES]
+    manifests = [file for file in tables if file.stem.lower() in ("metadata", "videos2caption")]
+    manifests += [files["videos.txt"]] if "videos.txt" in files else []
+    if not manifests:
+        # Downloaders leave a JSON file beside each video, which describes that video alone.
+        stems = {file.stem for file in files.values() if file.suffix.lower() in _VIDEO_SUFFIXES}
+        tables = [file for file in tables if file.stem not in stems]
+        manifests = [file for file in tables if read_records(file, _is_header)]
+    if len(manifests) > 1:
+        names = ", ".join(file.name for file in manifests[:5])
+        raise ValueError(f"{folder} has several manifests ({names}); give the path of one")
+    if manifests:
+        return _from_file(manifests[0])
+    return _from_sidecars(folder) or _no_layout(folder, tables)
+
+
+def _no_layout(folder: Path, tables: list[Path]) -> list[Clip]:
+    if tables:
+        return _from_file(tables[0])  # which says what the table lacks
+    raise FileNotFoundError(
+        f"{folder} has no metadata.csv with the columns file_name and caption, no other manifest, "
+        "and no videos with a .txt caption beside them"
     )
 
 
-def _decode(path: Path) -> str:
-    if path.stat().st_size > _LARGEST_BYTES:
-        raise ValueError(f"{path} is larger than {_LARGEST_BYTES // 2**20} MiB")
-    raw = path.read_bytes()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}, is not UTF-8; save the file as UTF-8") from None
+def _from_file(path: Path) -> list[Clip]:
+    if path.suffix.lower() == ".txt":
+        return _from_lines(path)
+    records = read_records(path, _is_header)
+    if records is None:
+        raise ValueError(
+            f"{path} needs a header row or keys with one of {', '.join(_PATH_COLUMNS)} and one of "
+            f"{', '.join(_CAPTION_COLUMNS)}"
+        )
+    return [_clip_of(record, path.parent) for record in records]
 
 
-def _read_table(path: Path, text: str, delimiter: str) -> list[Clip] | None:
-    """The rows below the header, or None if no row is a header with this delimiter."""
-    lines = io.StringIO(text, newline="")
-    above = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    # Strict, so that a quote left open does not swallow the rows after it.
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    clips = []
-    try:
-        for header in above:
-            names = [re.sub(r"[\s_-]+", "_", cell.strip().lower()) for cell in header]
-            file, caption = (
-                next((names.index(name) for name in wanted if name in names), -1)
-                for wanted in (_PATH_COLUMNS, _CAPTION_COLUMNS)
-            )
-            if file >= 0 and caption >= 0:
-                break
-        else:
-            return None
-        for row in rows:
-            cells = [cell.strip() for cell in row]
-            if not any(cells) or row == header:
-                continue
-            if any(cells[len(header) :]):
-                raise csv.Error("more cells than the header has; quote the caption")
-            if len(cells) <= max(file, caption) or not cells[file]:
-                raise csv.Error("a file name and a caption are needed")
-            clips.append(Clip(path.parent / cells[file].replace("\\", "/"), cells[caption]))
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {above.line_num + rows.line_num}: {error}") from None
-    return clips
+def _is_header(names: Collection[str]) -> bool:
+    plain = all(
+        any(name in names for name in wanted) for wanted in (_PATH_COLUMNS, _CAPTION_COLUMNS)
+    )
+    return plain or set(names) >= _WEBVID_COLUMNS
+
+
+def _clip_of(record: Record, folder: Path) -> Clip:
+    def first(names: tuple[str, ...]) -> Any:
+        return next((record.fields[name] for name in names if name in record.fields), None)
+
+    name, caption = first(_PATH_COLUMNS), first(_CAPTION_COLUMNS)
+    if name is None and record.fields.keys() >= _WEBVID_COLUMNS:
+        page, video = (str(record.fields[key]).strip() for key in ("page_dir", "videoid"))
+        name, caption = f"{page}/{video}.mp4", record.fields["name"]
+    if isinstance(caption, list) and caption:
+        caption = caption[0]
+    if not isinstance(name, str) or not name.strip() or not isinstance(caption, str):
+        raise ValueError(f"{record.where}: a file name and a caption are needed, as text")
+    return Clip(_locate(folder, name), caption.strip())
+
+
+def _locate(folder: Path, name: str) -> Path:
+    name = name.strip().replace("\\", "/")
+    places = [folder / name, folder / "videos" / name, folder / "video" / name]
+    return next((place for place in places if place.is_file()), places[0])
+
+
+def _from_lines(videos: Path) -> list[Clip]:
+    files = _files(videos.parent)
+    captions = next((files[name] for name in _CAPTION_LISTS if name in files), None)
+    if captions is None:
+        raise FileNotFoundError(f"{videos} needs one of {', '.join(_CAPTION_LISTS)} beside it")
+    names, texts = (
+        [line.strip() for line in read_text(file).split("\n") if line.strip()]
+        for file in (videos, captions)
+    )
+    if len(names) != len(texts):
+        raise ValueError(f"{videos} has {len(names)} lines, and {captions.name} has {len(texts)}")
+    return [Clip(_locate(videos.parent, n), t) for n, t in zip(names, texts, strict=True)]
+
+
+def _from_sidecars(folder: Path) -> list[Clip]:
+    """Videos at any depth, each with its caption in a .txt file of the same name."""
+    visible = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if not any(part[0] == "." for part in file.relative_to(folder).parts)
+    ]
+    captions = {file.with_suffix(""): file for file in visible if file.suffix.lower() == ".txt"}
+    videos = [file for file in visible if file.suffix.lower() in _VIDEO_SUFFIXES]
+    bare = [video for video in videos if video.with_suffix("") not in captions]
+    if len(bare) < len(videos):
+        for video in bare:
+            say(f"Skipped {video}: it has no {video.stem}.txt")
+    pairs = ((video, captions.get(video.with_suffix(""))) for video in videos)
+    return [Clip(video, read_text(text).strip()) for video, text in pairs if text is not None]

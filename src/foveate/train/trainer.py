@@ -12,7 +12,7 @@ import filelock
 import torch
 
 from foveate import runs
-from foveate.data.clips import Size, encode_clips, fit_codec
+from foveate.data.clips import encode_clips, fit_codec
 from foveate.data.codec import Codec
 from foveate.data.manifest import Clip, read_manifest
 from foveate.devices import best_device, compute_dtype
@@ -36,24 +36,24 @@ _PROMPTS = 16
 
 
 def train(
-    folder: Path,
+    source: Path,
     run: Path,
     attention: Config,
     preset: str | None = None,
     steps: int | None = None,
     seed: int = 0,
 ) -> None:
-    """Train `preset` on the clips in `folder`. An unfinished `run` is resumed."""
+    """Train `preset` on the clips of `source`. An unfinished `run` is resumed."""
     device = best_device()
     preset = find_preset(preset, device)
     resolve(attention.backend, device, compute_dtype(device), PRESETS[preset].head_dim)
-    clips = read_manifest(folder)
+    clips = read_manifest(source)
     recipe = Recipe(
         preset=preset,
         seed=seed,
         schedule=_stretched(PRESETS[preset].schedule, steps),
         attention=attention,
-        clips=_digest(folder, clips),
+        clips=_digest(source if source.is_dir() else source.parent, clips),
         prompts=list(dict.fromkeys(clip.caption for clip in clips))[:_PROMPTS],
     )
     run.mkdir(parents=True, exist_ok=True)
@@ -103,7 +103,6 @@ def _resumed(run: Path, asked: Recipe, steps: int | None) -> Recipe:
 
 def _train(run: Path, recipe: Recipe, clips: list[Clip], device: torch.device) -> None:
     schedule = recipe.schedule
-    size = Size(schedule.frames, schedule.clip_frames, schedule.height, schedule.width)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(recipe.seed)
         model = PRESETS[recipe.preset].build().to(device)
@@ -117,12 +116,12 @@ def _train(run: Path, recipe: Recipe, clips: list[Clip], device: torch.device) -
         codec = Codec.load(run / runs.CODEC)
         recipe.save(run)
     else:
-        done, codec = 0, fit_codec(clips, size)
+        done, codec = 0, fit_codec(clips, schedule.size)
         recipe.save(run)
         codec.save(run / runs.CODEC)
 
     if done < schedule.steps:
-        batches = Batches(encode_clips(clips, size, codec), recipe.seed, device)
+        batches = Batches(encode_clips(clips, schedule.size, codec), recipe.seed, device)
         if device.type == "cuda":
             wan.compile_blocks(model)
         _take_steps(run, recipe, model, optimizer, batches, done)
