@@ -1,5 +1,6 @@
 """Progress bars and remarks, on standard error."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -14,9 +15,16 @@ from rich.progress import (
 )
 
 
+def printable(text: str) -> str:
+    """`text`, with the control codes that could drive a terminal spelt out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
+
+
 def say(text: str) -> None:
     """Print `text` as it is: captions and paths may look like markup."""
-    Console(stderr=True).print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    Console(stderr=True).print(
+        printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True
+    )
 
 
 @contextmanager

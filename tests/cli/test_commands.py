@@ -63,10 +63,9 @@ def test_generate_writes_the_size_asked_for(foveate, run, tmp_path):
 
 
 def test_compare_shows_prompts_as_text(foveate, run):
-    code, said = foveate(
-        "compare", run, "--prompt", "[/bold] :cat: {x}", "--steps", 1, "--frames", 2
-    )
-    assert code == 0 and "[/bold] :cat: {x}" in said
+    prompt = "[/bold] :cat: {x} \x1b[2J"
+    code, said = foveate("compare", run, "--prompt", prompt, "--steps", 1, "--frames", 2)
+    assert code == 0 and "[/bold] :cat: {x} \\x1b[2J" in said
 
 
 def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):

@@ -1,5 +1,6 @@
 """The `foveate` command. Commands import their jobs when they run, so that help comes at once."""
 
+import io
 import sys
 
 import typer
@@ -10,6 +11,7 @@ from foveate.cli.data import data
 from foveate.cli.demo import demo
 from foveate.cli.generate import generate
 from foveate.cli.train import train
+from foveate.progress import printable
 
 app = typer.Typer(
     help="Train and run video diffusion transformers faster, with sparse attention.",
@@ -23,10 +25,12 @@ for command in (demo, data, train, generate, compare, bench):
 
 def main() -> None:
     """Run the command. What a user can mend ends in one line, not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # captions outrun narrow encodings
     try:
         app()
     except (OSError, ValueError, ImportError, ArithmeticError, MemoryError) as error:
-        sys.exit(f"Error: {' '.join(str(error).split()) or type(error).__name__}")
+        sys.exit(f"Error: {printable(' '.join(str(error).split())) or type(error).__name__}")
     except RuntimeError as error:
         if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
             raise
