@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,7 +70,9 @@ def test_a_few_unlike_queries_get_their_keys_wherever_they_lie(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("fill", [0.0, 1.0, math.inf, -math.inf, math.nan])
-def test_ties_infinities_and_nan_give_the_right_count_of_real_keys(backend, fill):
+def test_ties_infinities_and_nan_give_the_right_count_of_real_keys(backend, fill, monkeypatch):
+    # Triton 3.9's interpreter raises on an argmax over nothing but NaN, where a GPU gives an index.
+    monkeypatch.setattr(np, "nanargmax", np.argmax)
     q, k = inputs((1, 10, 20))
     chosen, _ = chosen_by(torch.full_like(q, fill), k.sign(), (1, 10, 20), 0.25, backend)
     assert (chosen.sum(-1) == 50).all() and not chosen[..., 200:].any()

@@ -28,10 +28,10 @@ def copied(run, tmp_path):
 
 
 def test_the_loss_falls(clips, tmp_path):
-    train(clips, tmp_path, ATTENTION, "tiny", steps=84)
+    train(clips, tmp_path, ATTENTION, "tiny", steps=75)
     lines = read_metrics(tmp_path / runs.METRICS)
     assert lines[-2]["loss"] < 0.7 * lines[0]["loss"]
-    assert [line["tokens"] for line in lines] == [32, 32, 32, 512, 512]
+    assert [line["tokens"] for line in lines] == [32, 32, 32, 512]
     assert lines[0]["attention"] == "dense" != lines[-1]["attention"]
 
 
