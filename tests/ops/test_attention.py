@@ -31,6 +31,14 @@ def test_keeping_everything_is_dense_attention(grid, budget, backend):
     assert_dense(lambda *x: foveate.attention(*x, grid=grid, backend=backend, **budget), inputs)
 
 
+def test_keeping_everything_is_dense_attention_at_wans_480p_grid():
+    q, k, v = torch.randn(3, 1, 21 * 30 * 52, 1, 4)
+    out = foveate.attention(q, k, v, grid=(21, 30, 52), keep=1.0, backend="reference")
+    assert (
+        oracle.error(out[:, ::97], oracle.dense(q[:, ::97].double(), k.double(), v.double())) < 1e-5
+    )
+
+
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("first", [False, True])
 def test_each_sample_uses_its_own_text_mask(first, backend):

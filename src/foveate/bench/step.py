@@ -1,5 +1,6 @@
 """The step benchmark: training compiled Wan blocks, untouched and with Foveate."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -77,11 +78,10 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
     optimizer = make_optimizer(model, 0.0)
 
     def timed() -> tuple[float, float | None]:
+        step = functools.partial(train_step, model, optimizer, *batch)
         with timing.PeakMemory(device) as memory:
-            train_step(model, optimizer, *batch)
-        return timing.milliseconds(
-            lambda: train_step(model, optimizer, *batch), device, 2
-        ), memory.gib
+            step()
+        return timing.milliseconds(step, device, seconds=2), memory.gib
 
     with fastest_dense():
         _require("compiled dense attention", _gradients(model, batch), dense)

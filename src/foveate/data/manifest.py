@@ -51,10 +51,8 @@ def _from_folder(folder: Path) -> list[Clip]:
         raise ValueError(f"{folder} has several manifests ({names}); give the path of one")
     if manifests:
         return _from_file(manifests[0])
-    return _from_sidecars(folder) or _no_layout(folder, tables)
-
-
-def _no_layout(folder: Path, tables: list[Path]) -> list[Clip]:
+    if clips := _from_sidecars(folder):
+        return clips
     if tables:
         return _from_file(tables[0])  # which says what the table lacks
     raise FileNotFoundError(
