@@ -51,8 +51,8 @@ def read_records(path: Path, is_header: Callable[[Collection[str]], bool]) -> li
 
 def _objects(path: Path, text: str) -> list[Record]:
     """Takes a list of objects, or objects one after another, whatever the file's suffix."""
-    records, decoder, space = [], json.JSONDecoder(), re.compile(r"\s*")
-    end = 0
+    records: list[Record] = []
+    decoder, space, end = json.JSONDecoder(), re.compile(r"\s*"), 0
     while (start := space.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, end = decoder.raw_decode(text, start)
