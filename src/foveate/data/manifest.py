@@ -41,14 +41,18 @@ def _from_folder(folder: Path) -> list[Clip]:
     tables = [file for file in files.values() if file.suffix.lower() in _TABLE_SUFFIXES]
     manifests = [file for file in tables if file.stem.lower() in ("metadata", "videos2caption")]
     manifests += [files["videos.txt"]] if "videos.txt" in files else []
+    parsed: dict[Path, list[Record]] = {}
     if not manifests:
         # Downloaders leave a JSON file beside each video, which describes that video alone.
         stems = {file.stem for file in files.values() if file.suffix.lower() in _VIDEO_SUFFIXES}
         tables = [file for file in tables if file.stem not in stems]
-        manifests = [file for file in tables if read_records(file, _is_header)]
+        parsed = {file: found for file in tables if (found := read_records(file, _is_header))}
+        manifests = list(parsed)
     if len(manifests) > 1:
         names = ", ".join(file.name for file in manifests[:5])
         raise ValueError(f"{folder} has several manifests ({names}); give the path of one")
+    if parsed:
+        return [_clip_of(record, folder) for record in parsed[manifests[0]]]
     if manifests:
         return _from_file(manifests[0])
     if clips := _from_sidecars(folder):
@@ -123,10 +127,17 @@ def _from_sidecars(folder: Path) -> list[Clip]:
         if not any(part[0] == "." for part in file.relative_to(folder).parts)
     ]
     captions = {file.with_suffix(""): file for file in visible if file.suffix.lower() == ".txt"}
-    videos = [file for file in visible if file.suffix.lower() in _VIDEO_SUFFIXES]
-    bare = [video for video in videos if video.with_suffix("") not in captions]
-    if len(bare) < len(videos):
-        for video in bare:
+    videos = {
+        file: captions.get(file.with_suffix(""))
+        for file in visible
+        if file.suffix.lower() in _VIDEO_SUFFIXES
+    }
+    if not any(videos.values()):
+        return []
+    clips = []
+    for video, caption in videos.items():
+        if caption is None:
             say(f"Skipped {video}: it has no {video.stem}.txt")
-    pairs = ((video, captions.get(video.with_suffix(""))) for video in videos)
-    return [Clip(video, read_text(text).strip()) for video, text in pairs if text is not None]
+        else:
+            clips.append(Clip(video, read_text(caption).strip()))
+    return clips
