@@ -12,7 +12,7 @@ struct Rows {
   u32 stride;
 
   INLINE char* operator[](int row) const {
-    char* start;  // as C++, the compiler makes three instructions of this
+    char* start;
     asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(start) : "r"(row), "r"(stride), "l"(data));
     return start;
   }
