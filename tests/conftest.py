@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.jobs import SETTINGS
+
 # Triton reads this when a kernel is defined, so it must be set before any is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -12,6 +14,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_runtest_setup(item):
@@ -38,11 +45,29 @@ def clips(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """A diffusers folder with random weights."""
+    from tests import wans
+
+    folder = tmp_path_factory.mktemp("pretrained")
+    torch.manual_seed(0)
+    wans.whole_pipeline().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def short_is_long(monkeypatch):
+    """Lets `dispatch="auto"` go sparse at the lengths that a test can afford."""
+    from foveate.sparsity import table
+
+    monkeypatch.setattr(table, "costs", lambda work: table.Costs(0.25))
+
+
+@pytest.fixture(scope="session")
 def run(clips, tmp_path_factory):
     """A tiny run of a few steps. Tests that change it must copy it."""
-    from foveate import Config
     from foveate.train.trainer import train
 
     folder = tmp_path_factory.mktemp("run")
-    train(clips, folder, Config(keep=0.25, dispatch="sparse"), "tiny", steps=6)
+    train(clips, folder, SETTINGS)
     return folder

@@ -40,6 +40,18 @@ def pipeline(with_vae=False, **parts):
     return made
 
 
+def whole_pipeline():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+
+    vocabulary = {"<pad>": 0, "cat": 1, "red": 2, "blue": 3, "circle": 4}
+    words = Tokenizer(models.WordLevel(vocabulary, unk_token="<pad>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    config = UMT5Config(vocab_size=5, d_model=32, d_kv=8, d_ff=8, num_layers=1, num_heads=2)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
+    return pipeline(True, tokenizer=tokenizer, text_encoder=UMT5EncoderModel(config))
+
+
 def sample(pipe, grid=(3, 6, 9), steps=4, seed=0, **options):
     generator = torch.Generator().manual_seed(seed)
     prompt, negative = torch.randn(2, 1, 5, 32, generator=generator)

@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from foveate.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from foveate.models.handle import apply
     from foveate.ops.attention import attention
     from foveate.sparsity.config import Config
 
-__version__ = "0.1.0"
 __all__ = ["Config", "apply", "attention"]
 
 # Loaded on first use, so that the command line answers before PyTorch is imported.

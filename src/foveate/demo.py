@@ -12,10 +12,10 @@ from foveate.devices import best_device
 from foveate.files import write_json
 from foveate.generate.compare import compare
 from foveate.generate.samplers import load_sampler
-from foveate.models.handle import apply
-from foveate.sparsity.config import Config
+from foveate.models import wan_parts
 from foveate.train.metrics import read_metrics
-from foveate.train.presets import PRESETS, find_preset
+from foveate.train.presets import default_preset, hurried
+from foveate.train.settings import Given, merged, new_job
 from foveate.train.trainer import train
 
 REPORT = "report.json"
@@ -23,20 +23,23 @@ SAMPLE = "sample.mp4"
 _FORMAT = "foveate-demo", 1
 
 
-def demo(clips: Path | None, out: Path, attention: Config, steps: int | None) -> dict[str, Any]:
+def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> dict[str, Any]:
     """Fill `out` with a run, a sample and a comparison, and return what its report holds."""
     start, device, run = time.perf_counter(), best_device(), out / "run"
-    preset = find_preset(None, device)
+    preset = default_preset(device)
+    # Sparse from its first long step, however few steps it is given.
+    given = merged(hurried(preset, steps), {"attention": {**attention, "selector": "pooled"}})
+    data = new_job(given).settings.data
     if clips is None:
-        clips, size = out / "clips", PRESETS[preset].schedule
+        clips = out / "clips"
         if not (clips / "metadata.csv").exists():
-            render_clips(clips, size.clip_frames, size.height, size.width, size.fps)
-    train(clips, run, attention, preset, steps)
+            render_clips(clips, data.clip_frames or data.frames[-1], *data.sizes[0], wan_parts.FPS)
+    train(clips, run, given)
 
     sampler = load_sampler(str(run))
     prompts = sampler.prompts[: 6 if device.type == "cuda" else 2]
     requests = [sampler.request(prompt=prompt, seed=seed) for seed, prompt in enumerate(prompts)]
-    with apply(sampler.pipeline, sampler.attention):
+    with sampler.accelerated(sampler.attention):
         write_video(out / SAMPLE, sampler(requests[0]), sampler.fps)
     comparison = compare(sampler, requests, sampler.attention, out / "compare")
 

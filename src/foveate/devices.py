@@ -1,10 +1,17 @@
-"""Where the commands run, and in what precision."""
+"""Where the commands run, in what precision, and how long work takes there."""
+
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from statistics import median
 
 import torch
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -12,5 +19,34 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
+def autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, compute_dtype(device) == torch.bfloat16)
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def milliseconds(call: Callable[[], object], device: torch.device, seconds: float = 0.3) -> float:
+    """The median time of `call`, which has run before, repeated back to back for `seconds`."""
+    first = _times(call, device, 1)[0]
+    if first > 1000 * seconds:
+        return first
+    return median(_times(call, device, min(100, max(3, round(1000 * seconds / first)))))
+
+
+def _times(call: Callable[[], object], device: torch.device, count: int) -> list[float]:
+    if device.type != "cuda":
+        clock = [time.perf_counter()]
+        for _ in range(count):
+            call()
+            clock.append(time.perf_counter())
+        return [1000 * (end - start) for start, end in pairwise(clock)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    torch.cuda.synchronize()
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in pairwise(events)]

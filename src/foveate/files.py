@@ -13,29 +13,45 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+_PARTIAL = ".partial-"
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields where to write a file, or a folder of files, that then takes the place of `path`.
-
-    A folder's files are moved one by one, each whole.
-    """
+    """Yields where to write a file or a folder, which then takes the place of `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    workshop = Path(tempfile.mkdtemp(prefix=".partial-", dir=path.parent))
+    workshop = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=path.parent))
     try:
         draft = workshop / path.name
         yield draft
-        moves = [(draft, path)]
-        if draft.is_dir():
-            path.mkdir(exist_ok=True)
-            moves = [(file, path / file.name) for file in draft.iterdir()]
-        for file, _ in moves:
-            with file.open("rb+") as written:
-                os.fsync(written.fileno())
-        for file, target in moves:
-            file.replace(target)
+        for file in draft.rglob("*") if draft.is_dir() else [draft]:
+            flush(file)
+        if draft.is_dir() and path.exists():
+            path.rename(workshop / f"{path.name}.old")
+        draft.replace(path)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_name(name: str) -> str:
+    return _PARTIAL + name
+
+
+def remove_partial(folder: Path) -> None:
+    """Remove what killed writers left in `folder`. No other process may be writing there."""
+    for leftover in folder.glob(partial_name("*")):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def check_writable(folder: Path) -> None:
@@ -64,22 +80,35 @@ def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
     return {key: value for key, value in document.items() if key not in ("format", "version")}
 
 
-def write_tensors(path: Path, kind: str, version: int, tensors: dict[str, Tensor]) -> None:
+def write_tensors(
+    path: Path, kind: str, version: int, tensors: dict[str, Tensor], **metadata: str
+) -> None:
     stored = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
     with replacing(path) as draft:
         try:
-            save_file(stored, draft, {"format": kind, "version": str(version)})
+            save_file(stored, draft, {"format": kind, "version": str(version), **metadata})
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from None
 
 
-def read_tensors(path: Path, kind: str, version: int) -> dict[str, Tensor]:
+@contextmanager
+def opened_tensors(path: Path, kind: str, version: int) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             _check_format(path, file.metadata() or {}, kind, version)
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def read_tensors(path: Path, kind: str, version: int) -> dict[str, Tensor]:
+    with opened_tensors(path, kind, version) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def read_metadata(path: Path, kind: str, version: int) -> dict[str, str]:
+    with opened_tensors(path, kind, version) as file:
+        return file.metadata()
 
 
 def _check_format(path: Path, header: dict[str, Any], kind: str, version: int) -> None:

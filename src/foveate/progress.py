@@ -1,5 +1,6 @@
 """Progress bars and remarks, on standard error."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,9 +21,14 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
 
 
+def is_speaker() -> bool:
+    """Of the processes that torchrun starts, only the first one reports."""
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
 def say(text: str) -> None:
     """Print `text` as it is: captions and paths may look like markup."""
-    Console(stderr=True).print(
+    Console(stderr=True, quiet=not is_speaker()).print(
         printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True
     )
 
@@ -30,7 +36,7 @@ def say(text: str) -> None:
 @contextmanager
 def bar(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(note=None)`. In a log file, a line is printed at each tenth instead."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, quiet=not is_speaker())
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -1,73 +1,160 @@
 """A run's folder: the recipe that made a model, and where its parts lie."""
 
-import dataclasses
-from dataclasses import dataclass
+import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
-from foveate.data.clips import Size
+from pydantic import Field
+
+from foveate.data.clips import Bucket, Data, Frames
+from foveate.data.codec import Codec
+from foveate.data.encoders import Builtin, Encoder, Pretrained
 from foveate.files import read_json, write_json
-from foveate.kernels import CENTRES, CUBE, GROUP
+from foveate.models import stored, wan_parts
+from foveate.schema import Count, Positive, Section, Whole
 from foveate.sparsity.config import Config
 
 RECIPE = "run.json"
+CLIPS = "clips.json"
 TRANSFORMER = "transformer"
+LORA = "pytorch_lora_weights.safetensors"
 CODEC = "codec.safetensors"
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINTS = "checkpoints"
+CACHE = "cache"
 METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
+SAMPLES = "samples"
 
 _FORMAT = "foveate-run", 1
-_SHAPES = {"order": "bisection", "group": GROUP, "cube": CUBE, "centres": CENTRES}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """The videos that a model is trained on, and for how long.
+class Short(Section):
+    """The first steps take short windows, with dense attention: they teach scenes cheaply."""
 
-    The first `short_steps` take batches of short windows, with dense attention: they teach what
-    the scenes look like, cheaply. Later steps take `batch` windows of `frames` frames, from the
-    first `clip_frames` of each clip.
+    steps: Whole = 0
+    frames: Frames = 1
+    batch: Count = 8
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] = 32
+    alpha: Positive | None = None
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] = wan_parts.LORA_TARGETS
+
+
+class Log(Section):
+    every: Count = 20
+    validate_every: Whole = 500
+    sample_every: Whole = 1000
+    prompts: tuple[str, ...] = ()
+    checkpoint_every: Whole = 0
+    checkpoint_seconds: Positive = 300
+    checkpoints_kept: Count = 2
+
+
+class Settings(Section):
+    """A training config. The manual describes each key."""
+
+    model: str
+    encoders: str | None = None
+    tune: Literal["full", "lora", "predictors"] = "full"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    steps: Count
+    batch: Count = 1
+    accumulate: Count = 1
+    learning_rate: Annotated[float, Field(ge=0)]
+    warm_up_steps: Whole = 50
+    decay_steps: Whole = 0
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    max_grad_norm: Positive = 1.0
+    shift: Positive
+    spread: Positive
+    uncaptioned: Annotated[float, Field(ge=0, le=1)] = 0.1
+    checkpointing: bool
+    compile: bool = True
+    timeout: Positive = 1800
+    attention: Config
+    data: Data
+    short: Short = Short()
+    lora: Lora = Lora()
+    log: Log = Log()
+
+
+class Recipe(Section):
+    """Everything that a run's weights depend on, its clips aside.
+
+    Attributes:
+        base: the run, folder or hub id whose transformer it began with. None from scratch.
+        pipeline: the folder or hub id with its VAE and text encoder. None for the built-in ones.
+        video: the most common bucket, which is the default size of a generated video.
     """
 
-    height: int
-    width: int
-    frames: int
-    clip_frames: int
-    fps: int
-    batch: int
-    steps: int
-    short_frames: int
-    short_batch: int
-    short_steps: int
-    learning_rate: float
-
-    @property
-    def size(self) -> Size:
-        return Size(self.frames, self.clip_frames, self.height, self.width)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """Everything that a run's weights depend on. `clips` is a digest of names and captions."""
-
-    preset: str
-    seed: int
-    schedule: Schedule
-    attention: Config
-    clips: str
-    prompts: list[str]
+    settings: Settings
+    base: str | None
+    pipeline: str | None
+    video: Bucket
+    prompts: tuple[str, ...]
 
     def save(self, run: Path) -> None:
-        write_json(run / RECIPE, *_FORMAT, {**dataclasses.asdict(self), "shapes": _SHAPES})
+        write_json(run / RECIPE, *_FORMAT, self.model_dump(mode="json"))
 
     @classmethod
     def load(cls, run: Path) -> Self:
-        stored: dict[str, Any] = read_json(run / RECIPE, *_FORMAT)
+        stored = read_json(run / RECIPE, *_FORMAT)
         try:
-            if (shapes := stored.pop("shapes")) != _SHAPES:
-                raise ValueError(f"it was trained with the shapes {shapes}, not {_SHAPES}")
-            stored["schedule"] = Schedule(**stored["schedule"])
-            stored["attention"] = Config(**stored["attention"])
-            return cls(**stored)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{run / RECIPE} cannot be used: {error!r}") from None
+            return cls.parse(stored)
+        except ValueError as error:
+            raise ValueError(f"{run / RECIPE} cannot be used: {error}") from None
+
+
+class Model(NamedTuple):
+    """Where a trained model's parts are: in a run, a diffusers folder or the hub.
+
+    `weights` has the transformer, and `pipeline` is as in `Recipe`.
+    """
+
+    name: str
+    weights: str
+    pipeline: str | None
+    recipe: Recipe | None = None
+
+    @property
+    def lora(self) -> Path | None:
+        has_one = self.recipe is not None and self.recipe.settings.tune == "lora"
+        return Path(self.name) / LORA if has_one else None
+
+
+def encoder_of(pipeline: str | None, run: Path) -> Encoder:
+    return Builtin(Codec.load(run / CODEC)) if pipeline is None else Pretrained(pipeline)
+
+
+def find_model(name: str) -> Model:
+    """`name` is a run, a diffusers folder or a hub id. No weights are read."""
+    path = Path(name)
+    if (path / RECIPE).is_file():
+        return _finished_run(path.resolve())
+    if path.exists() and not (path / "model_index.json").is_file():
+        raise FileNotFoundError(f"{name} has neither a {RECIPE} nor a model_index.json")
+    hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.is_dir()
+    if not path.exists() and not hub_id:
+        raise FileNotFoundError(f"{name} does not exist, and is not a hub id")
+    name = str(path.resolve()) if path.exists() else name
+    if (
+        kind := wan_parts.PIPELINE.load_config(name).get("_class_name")
+    ) != wan_parts.PIPELINE.__name__:
+        raise ValueError(f"{name} is a {kind}; the command line takes Foveate runs and WanPipeline")
+    return Model(name, name, name)
+
+
+def _finished_run(run: Path) -> Model:
+    recipe = Recipe.load(run)
+    tune = recipe.settings.tune
+    if not (run / {"full": TRANSFORMER, "lora": LORA, "predictors": stored.NAME}[tune]).exists():
+        raise FileNotFoundError(f"{run} has not finished training; repeat its train command")
+    weights = str(run) if tune == "full" or recipe.base is None else recipe.base
+    for needed in (weights, recipe.pipeline):
+        if needed is not None and Path(needed).is_absolute() and not Path(needed).exists():
+            raise FileNotFoundError(
+                f"{run} needs {needed}, which is gone; put its new place in {RECIPE}"
+            )
+    return Model(str(run), weights, recipe.pipeline, recipe)

@@ -8,6 +8,7 @@ import pytest
 from foveate import cli
 from foveate.data.video import read_video
 from foveate.runs import Recipe
+from foveate.train.presets import PRESETS
 
 
 @pytest.fixture
@@ -30,7 +31,11 @@ def test_help_does_not_import_pytorch():
     assert "generate" in done.stdout and " torch\n" not in done.stderr
 
 
-def test_the_demo_needs_no_clips(foveate, tmp_path):
+def test_the_demo_needs_no_clips(foveate, tmp_path, monkeypatch):
+    for name, preset in PRESETS.items():
+        data = {"sizes": [(48, 64)], "frames": [16]}
+        smaller = preset._replace(blocks=1, settings={**preset.settings, "data": data})
+        monkeypatch.setitem(PRESETS, name, smaller)
     code, said = foveate("demo", "--out", "made", "--steps", 4)
     report = json.loads((tmp_path / "made/report.json").read_text())
     assert code == 0 and "PSNR" in said and report["training"]["steps"] == 4
@@ -51,7 +56,7 @@ def test_data_lists_only_the_clips_that_would_be_used(foveate, clips, tmp_path):
 def test_train_stores_its_attention_settings(foveate, clips, tmp_path):
     options = ["--model", "tiny", "--steps", "2", "--mass", "0.5", "--no-tail"]
     assert foveate("train", clips, "--out", "run", *options)[0] == 0
-    attention = Recipe.load(tmp_path / "run").attention
+    attention = Recipe.load(tmp_path / "run").settings.attention
     assert (attention.keep, attention.mass, attention.tail) == (None, 0.5, False)
 
 
@@ -69,10 +74,10 @@ def test_compare_shows_prompts_as_text(foveate, run):
 
 
 def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):
-    code, said = foveate("bench", "--grid", "2x8x16", "--heads", 2, "--model", run, "--no-peers")
+    code, said = foveate("bench", "--grid", "1x8x16", "--heads", 2, "--model", run, "--no-peers")
     results = json.loads((tmp_path / "bench.json").read_text())
     assert code == 0 and [case["inputs"] for case in results["cases"]] == ["random", "trained"]
-    assert results["steps"][0]["ratio"] > 0
+    assert results["steps"][0]["ratio"] > 0 and "in stage 2" in said and "learned scores" in said
     code, shown = foveate("bench", "--show", "bench.json", "--plot", "a.png")
     assert code == 0 and shown in said and (tmp_path / "a.png").read_bytes()[1:4] == b"PNG"
 
@@ -83,6 +88,13 @@ def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):
         ("train absent --out run", "absent is not a folder"),
         ("train . --out run --keep 3", "keep must be in"),
         ("train . --out run --backend hopper2", "backend must be one of"),
+        ("train . --out run --model huge", "one of the presets tiny, small"),
+        ("train . --out run --tune lora", "needs a trained model"),
+        ("train . --out run --size 64", "must look like"),
+        ("train . --out run --size 60x60", "multiple of 16"),
+        ("train . --out run --frames 99999", "data.frames.0 is 99999"),
+        ("train . --out run --config absent.toml", "absent.toml"),
+        ("study . --only best", "unknown run"),
         ("generate absent --prompt p --out a.mp4", "absent does not exist"),
         ("generate . --prompt p --out a.mp4", "neither a run.json"),
         ("generate . --prompt p --out a.gif", "must name an .mp4"),

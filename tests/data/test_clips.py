@@ -1,15 +1,19 @@
 import os
+from fractions import Fraction
 from pathlib import Path
 
 import av
 import pytest
 import torch
+from PIL import Image
 
-from foveate.data.clips import Size, encode_clips, fit_codec
+from foveate.data.cache import Cache, load
+from foveate.data.clips import Data, survey
 from foveate.data.codec import Codec
+from foveate.data.encoders import Builtin
 from foveate.data.manifest import Clip, read_manifest
 from foveate.data.text import encode_text
-from foveate.data.video import read_video, write_video
+from foveate.data.video import Facts, inspect_video, read_video, write_video
 from foveate.generate.fidelity import psnr
 
 
@@ -40,6 +44,7 @@ def test_a_phones_rotation_is_undone(tmp_path):
         raw[matrix + 4 * place : matrix + 4 * place + 4] = value.to_bytes(4, "big", signed=True)
     path.write_bytes(raw)
     assert psnr(read_video(path, 2, 48, 32), video.rot90(-1, (1, 2))) > 30
+    assert inspect_video(path, 9) == (2, 48, 32)
 
 
 def test_each_clip_is_kept_trimmed_or_skipped_and_named(tmp_path, capsys):
@@ -47,9 +52,10 @@ def test_each_clip_is_kept_trimmed_or_skipped_and_named(tmp_path, capsys):
     for clip in clips[:4]:
         write_video(clip.path, smooth_video(int(clip.path.stem)), 16)
     clips[4].path.write_bytes(b"not a video")
-    size = Size(17, 20, 32, 48)
-    kept = encode_clips(clips, size, fit_codec(clips[2:3], size))
-    assert [(clip.path.stem, x.shape[1]) for clip, x in kept] == [("17", 17), ("50", 20)]
+    data = Data(sizes=[(32, 48)], frames=[17], clip_frames=20)
+    found = survey(clips, data)
+    assert [(p.clip.path.stem, p.frames) for p in found.training] == [("17", 17), ("50", 20)]
+    assert [(p.clip.path.stem, p.start, p.frames) for p in found.held_out] == [("50", 20, 17)]
     said = capsys.readouterr().err
     for words in (
         "16.mp4: it has 16 of the 17",
@@ -59,7 +65,80 @@ def test_each_clip_is_kept_trimmed_or_skipped_and_named(tmp_path, capsys):
     ):
         assert words in said
     with pytest.raises(ValueError, match="none of the 2 clips"):
-        fit_codec(clips[:2], size)
+        survey(clips[:2], data)
+
+
+def test_clips_fall_into_buckets_by_shape_size_and_length(tmp_path):
+    shapes = {"wide": (9, 64, 120), "tall": (20, 130, 60), "little": (5, 40, 70)}
+    for name, shape in shapes.items():
+        write_video(tmp_path / f"{name}.mp4", smooth_video(*shape), 16)
+    Image.fromarray(smooth_video(1, 64, 128)[0].numpy()).save(tmp_path / "still.jpg")
+    (tmp_path / "wide.jpg").write_bytes(b"a thumbnail")
+    for name in (*shapes, "still"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    data = Data(sizes=[(48, 96), (96, 48), (32, 64)], frames=[5, 9], fps=16)
+    found = survey(read_manifest(tmp_path), data)
+    assert {piece.clip.caption: piece.bucket for piece in found.training} == {
+        "wide": (9, 48, 96),
+        "tall": (9, 96, 48),
+        "little": (5, 32, 64),
+        "still": (1, 48, 96),
+    }
+    assert all(piece.read(16).shape[:3] == piece.bucket for piece in found.training)
+
+
+def test_whole_clips_are_held_out_when_none_has_frames_to_spare():
+    clips = [Clip(Path(f"{number}.mp4"), "") for number in range(120)]
+    found = survey(clips, Data(sizes=[(32, 48)], frames=[5]), lambda *_: Facts(5, 32, 48))
+    assert len(found.held_out) == 2
+    assert sorted(p.clip for p in found.training + found.held_out) == sorted(clips)
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "fps", "want"),
+    [
+        ([0, 100, 200, 300], 10, [0, 1, 2, 3]),
+        ([0, 33, 67, 100, 133, 167, 200], 10, [0, 3, 6]),
+        ([0, 100, 200], 30, [0, 0, 1, 1, 1, 2, 2, 2]),
+        ([500, 520, 540, 600, 810, 900], 10, [0, 3, 3, 4, 5]),
+    ],
+)
+def test_frames_are_resampled_by_their_timestamps(tmp_path, milliseconds, fps, want):
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", 10, options={"crf": "0"})
+        stream.width = stream.height = 16
+        stream.codec_context.time_base = Fraction(1, 1000)
+        for number, time in enumerate(milliseconds):
+            picture = torch.full((16, 16, 3), 30 * number, dtype=torch.uint8).numpy()
+            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+            frame.pts, frame.time_base = time, Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    video = read_video(tmp_path / "a.mp4", 99, 16, 16, fps)
+    assert (video[:, 0, 0, 0] / 30).round().tolist() == want
+
+
+def test_the_cache_encodes_once_and_notices_every_change(tmp_path, monkeypatch):
+    path, video = tmp_path / "a.bmp", smooth_video(2)
+    encoder, cache, encoded = Builtin(Codec.fit([video])), Cache(tmp_path / "cache"), []
+    real = Builtin.encode
+    monkeypatch.setattr(Builtin, "encode", lambda *x: encoded.append(1) or real(*x))
+
+    def item(caption="one", size=(32, 48), encoder=encoder):
+        found = survey([Clip(path, caption)], Data(sizes=[size], frames=[1]), cache.inspect)
+        return cache.items(encoder, found.training, None, cache.texts(encoder, [caption]))[0]
+
+    Image.fromarray(video[0].numpy()).save(path)
+    first, stat = item(), path.stat()
+    assert item() == first and item("two").text != first.text and len(encoded) == 1
+    first.latents.write_bytes(b"damaged")
+    torch.testing.assert_close(load(item().latents), encoder.codec.encode(video[:1]).half())
+    assert item(size=(16, 16)).latents != first.latents
+    assert item(encoder=Builtin(Codec.fit([video[1:]]))).latents != first.latents
+    # Other pixels under the same name, size and time of modification.
+    Image.fromarray(video[1].numpy()).save(path)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    torch.testing.assert_close(load(item().latents), encoder.codec.encode(video[1:]).half())
 
 
 @pytest.mark.parametrize("video", [smooth_video(8), torch.full((1, 8, 8, 3), 7, dtype=torch.uint8)])

@@ -3,16 +3,17 @@ import math
 
 import pytest
 import torch
+from diffusers import WanPipeline
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 from foveate import Config
 from foveate.data.video import read_video
 from foveate.generate.compare import compare
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.samplers import load_sampler
-from tests import wans
+from tests.jobs import SETTINGS
+
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")
 
 
 def test_psnr_and_ssim_agree_with_scikit_image():
@@ -33,12 +34,14 @@ def test_psnr_and_ssim_agree_with_scikit_image():
 
 def test_a_run_brings_its_settings_and_a_seed_repeats(run):
     sampler = load_sampler(str(run))
-    assert sampler.attention == Config(keep=0.25, dispatch="sparse")
+    assert sampler.attention == Config(
+        **SETTINGS["attention"], dispatch="sparse", selector="learned"
+    )
 
     def video(**changes):
         return sampler(sampler.request(**{"prompt": "red", "steps": 2, "frames": 3, **changes}))
 
-    assert video().shape == (3, 64, 128, 3) and torch.equal(video(), video())
+    assert video().shape == (3, 48, 64, 3) and torch.equal(video(), video())
     for change in ({"seed": 1}, {"prompt": "blue"}, {"negative_prompt": "blue"}, {"guidance": 1}):
         assert not torch.equal(video(**change), video())
 
@@ -61,7 +64,7 @@ def test_a_bad_request_is_named(run, change, cause):
 @pytest.mark.parametrize("keep", [0.1, 1.0])
 def test_compare_stores_figures_and_both_videos(run, tmp_path, keep):
     sampler = load_sampler(str(run))
-    request = sampler.request(prompt="red", steps=2, frames=8)
+    request = sampler.request(prompt="red", steps=2, frames=8, height=64, width=128)
     compare(sampler, [request], Config(keep=keep, dispatch="sparse"), tmp_path)
     (row,) = json.loads((tmp_path / "compare.json").read_text())["videos"]
     assert row["keep"] == pytest.approx(keep) and (row["psnr"] is None) == (keep == 1)
@@ -71,15 +74,18 @@ def test_compare_stores_figures_and_both_videos(run, tmp_path, keep):
     )
 
 
-def test_a_diffusers_folder_generates_with_its_own_vae_and_text_encoder(tmp_path):
-    words = Tokenizer(models.WordLevel({"<pad>": 0, "cat": 1}, unk_token="<pad>"))
-    config = UMT5Config(vocab_size=2, d_model=32, d_kv=8, d_ff=8, num_layers=1, num_heads=2)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
-    wans.pipeline(True, tokenizer=tokenizer, text_encoder=UMT5EncoderModel(config)).save_pretrained(
-        tmp_path
-    )
-    sampler = load_sampler(str(tmp_path))
+@on_cpu
+def test_a_diffusers_folder_gives_the_video_of_its_own_pipeline(pretrained):
+    sampler = load_sampler(str(pretrained))
     video = sampler(sampler.request(prompt="cat", frames=5, height=32, width=48, steps=2))
-    assert (video.shape, video.dtype) == ((5, 32, 48, 3), torch.uint8) and video.float().std() > 0
+    options = {"num_inference_steps": 2, "generator": torch.Generator().manual_seed(0)}
+    pipe = WanPipeline.from_pretrained(pretrained)
+    want = pipe("cat", "", 32, 48, 5, output_type="pt", **options).frames[0].permute(0, 2, 3, 1)
+    assert video.dtype == torch.uint8 and (video - 255 * want).abs().max() < 0.51
     with pytest.raises(ValueError, match=r"4n \+ 1"):
         sampler.request(frames=8)
+
+
+def test_predictors_that_a_model_lacks_are_refused(pretrained):
+    with pytest.raises(ValueError, match="has no predictors"):
+        load_sampler(str(pretrained)).accelerated(Config(selector="learned"))

@@ -1,5 +1,6 @@
 """The kernels compile, and fit, for cards that need not be present."""
 
+import itertools
 import json
 import os
 import re
@@ -23,8 +24,9 @@ def test_the_triton_kernels_fit_shared_memory(capability):
     assert [need for need in found["needs"] if need[2] > found["limit"]] == []
 
 
-@pytest.mark.parametrize("name", ["forward", "backward", "mark"])
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(
+    ("name", "dim"), [("mark", 32), *itertools.product(["forward", "backward", "mark"], [64, 128])]
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_hopper_kernels_keep_their_products_asynchronous(name, dim, dtype):
     from foveate.kernels.hopper.build import compile_kernel

@@ -8,16 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import foveate
 from foveate.models import wan
-from foveate.models.step import loss_and_gradients
-from foveate.sparsity import budget
 from foveate.train.presets import PRESETS
+from foveate.train.step import Batch, loss_and_gradients
 from tests import oracle, wans
-
-
-@pytest.fixture
-def short_is_long(monkeypatch):
-    """Lets `dispatch="auto"` go sparse at the lengths that a test can afford."""
-    monkeypatch.setattr(budget, "long_enough", lambda *_: True)
 
 
 @pytest.mark.parametrize("settings", [{"keep": 1.0}, {"dispatch": "dense"}, {"mass": 1.0}, {}])
@@ -93,8 +86,10 @@ def test_checkpointing_repeats_each_forward_pass_by_its_own_plan(dispatch, short
         if checkpointed:
             model.enable_gradient_checkpointing()
         handle = foveate.apply(model, dispatch=dispatch, tolerance=1.0)
+        model(**batches[0])
+        handle.step()
         sum(model(**given).sample.square().mean() for given in batches).backward()
-        assert handle.report().sparse_calls == (6 if dispatch == "sparse" else 2)
+        assert handle.report().sparse_calls == (8 if dispatch == "sparse" else 6)
         gradients.append([p.grad for p in model.parameters()])
     torch.testing.assert_close(*gradients)
 
@@ -203,6 +198,9 @@ def test_under_autocast_it_matches_the_untouched_model():
         ({"keep": 0.1, "mass": 0.9}, ValueError, "not both"),
         ({"dispatch": "fast"}, ValueError, "dispatch must be one of"),
         ({"selector": "best"}, ValueError, "selector must be"),
+        ({"rank": 7}, ValueError, "rank must be one of"),
+        ({"recall": 1.5}, ValueError, "recall must be in"),
+        ({"config": "absent"}, FileNotFoundError, "has no foveate.safetensors"),
         ({"tolerance": 0}, ValueError, "tolerance must be in"),
         ({"reuse": True}, ValueError, "does not reuse"),
         ({"kep": 0.1}, TypeError, "unknown setting 'kep'"),
@@ -238,12 +236,12 @@ def test_the_config_is_frozen():
 @pytest.mark.gpu
 def test_every_compiled_gradient_matches_at_a_batch_of_one():
     """Inductor's mix-order reductions fail this at scale_shift_table."""
-    model = PRESETS["small"]._replace(blocks=1).build().cuda()
+    model = wan.TRANSFORMER(**PRESETS["small"]._replace(blocks=1).config(16, 256)).cuda()
     clean, noise = torch.randn(2, 1, 16, 32, 32, 64, device="cuda")
     batch = clean, noise, torch.full((1,), 0.7).cuda(), torch.randn(1, 32, 256).cuda()
 
     def gradients():
-        loss_and_gradients(model, *batch)
+        loss_and_gradients(model, [Batch(*batch)])
         return {name: p.grad for name, p in model.named_parameters()}
 
     foveate.apply(model, dispatch="sparse", keep=0.9999)

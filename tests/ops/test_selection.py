@@ -15,8 +15,8 @@ BACKENDS = ["reference", *KERNELS]
 
 
 def chosen_by(q, k, grid, keep, backend):
-    if backend == "hopper" and q.shape[-1] not in (64, 128):
-        pytest.skip("the Hopper kernels take head sizes 64 and 128")
+    if backend == "hopper" and q.shape[-1] not in (32, 64, 128):
+        pytest.skip("the Hopper kernels select at sizes 32, 64 and 128")
     layout = layout_of(grid, DEVICE)
     keep = torch.as_tensor(keep, device=DEVICE).view(1, -1, 1)
     return unpack(select(q, k, layout, keep, backend)), layout

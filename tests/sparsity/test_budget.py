@@ -1,15 +1,10 @@
 import math
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import foveate
-from foveate.ops.order import layout_of
-from foveate.sparsity.budget import allot, ladder
-from foveate.sparsity.probe import probe
-from tests import oracle
+from foveate.sparsity.budget import allot, divide, ladder, resample
 
 SHARES = ladder(0.1)
 
@@ -40,15 +35,25 @@ def test_a_ladder_is_short_however_low_it_starts():
     assert ladder(1e-9)[:2] == (1e-9, 0.05) and len(ladder(1e-9)) < 10
 
 
-def test_the_probe_measures_the_operators_error():
-    q, k, v = torch.randn(3, 2, 1024, 2, 16)
-    order, squares = layout_of((4, 16, 16), q.device).keys, torch.zeros(3, 2)
-    arguments = (q, k, v, order, [0.1, 0.5], True, "auto")
-    probe(*arguments, torch.tensor([-1]), squares)
-    assert not squares.any()
-    probe(*arguments, torch.tensor([0]), squares)
-    exact = oracle.dense(q, k, v)
-    errors = [foveate.attention(q, k, v, grid=(4, 16, 16), keep=s) - exact for s in (0.1, 0.5)]
-    want = torch.stack([exact, *errors]).square().sum((1, 2, 4))
-    torch.testing.assert_close(squares, want, rtol=1e-3, atol=0)
-    torch.library.opcheck(probe, (*arguments, torch.tensor([0]), squares))
+@given(
+    st.lists(st.lists(st.floats(0, 4), min_size=len(SHARES), max_size=len(SHARES)), min_size=1),
+    st.floats(0.1, 0.99),
+)
+def test_divided_shares_have_the_mean_asked_for(by_head, mean):
+    found = divide(SHARES, [[1.0] * len(by_head), *zip(*by_head, strict=True)], mean)
+    assert sum(found.keep) / len(by_head) == pytest.approx(mean)
+    assert all(0.1 <= share <= 1 for share in found.keep)
+
+
+def test_a_mean_is_divided_in_favour_of_the_head_that_gains():
+    squares = [[1, 1], [0.5, 0.02], [0.2, 0.019], [0.0, 0.018]]
+    found = divide([0.1, 0.2, 0.4], squares, 0.2)
+    assert found.keep == pytest.approx((0.3, 0.1)) and found.error == pytest.approx(0.06**0.5)
+
+
+def test_resampled_errors_fall_to_nothing_at_every_key():
+    assert resample([0.2, 0.6], [[4.0], [2.0]], [0.1, 0.4, 0.8]) == [
+        [4.0],
+        [pytest.approx(3.0)],
+        [pytest.approx(1.0)],
+    ]

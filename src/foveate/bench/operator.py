@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend
 
 from foveate.bench import contenders, peers, timing
 from foveate.bench.contenders import Case, Contender, Inputs
+from foveate.devices import milliseconds
 from foveate.kernels import GROUP
 from foveate.ops.backends import resolve
 from foveate.ops.order import Grid, spread
@@ -98,7 +99,7 @@ def measure(contender: Contender, exact: Tensor, with_stages: bool = False) -> d
         torch.autograd.grad(latest[0], leaves, upstream, retain_graph=True)
 
     upstream = torch.randn_like(leaves[0])
-    forward_ms, backward_ms = (timing.milliseconds(call, device) for call in (forward, backward))
+    forward_ms, backward_ms = (milliseconds(call, device) for call in (forward, backward))
     flop = contender.share * tokens**2 * heads * dim
     row: dict[str, Any] = {
         "share": contender.share,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from foveate.bench import timing
 from foveate.bench.operator import WrongResultError, relative_error
+from foveate.devices import milliseconds
 from foveate.models import wan
 from foveate.models.handle import apply
-from foveate.models.step import loss_and_gradients, make_optimizer, train_step
 from foveate.ops.dense import fastest_dense
 from foveate.ops.order import Grid
+from foveate.sparsity.learner import STEPS_PER_PROFILE
+from foveate.train.step import Batch, loss_and_gradients, make_optimizer, train_step
 
 
 class Shape(NamedTuple):
@@ -32,17 +35,18 @@ SMALL = Shape(1, 2, 64, 256, 16, 64)
 
 _NEARLY_ALL = 0.9999  # 1.0 would bypass the kernels
 _MOST_ERROR = 0.05
+_SETTLING_STEPS = 5
 
 
-def _batch(grid: Grid, shape: Shape, device: torch.device) -> list[Tensor]:
+def _batch(grid: Grid, shape: Shape, device: torch.device) -> list[Batch]:
     clean, noise = torch.randn(2, 1, 16, grid[0], 2 * grid[1], 2 * grid[2], device=device)
     text = torch.randn(1, shape.text_tokens, shape.text_dim, device=device)
-    return [clean, noise, torch.full((1,), 0.7, device=device), text]
+    return [Batch(clean, noise, torch.full((1,), 0.7, device=device), text)]
 
 
-def _gradients(model: Any, batch: list[Tensor]) -> dict[str, Tensor]:
+def _gradients(model: Any, batch: list[Batch]) -> dict[str, Tensor]:
     """Those of the self-attention weights, where a wrong kernel shows most, and all the others."""
-    loss_and_gradients(model, *batch)
+    loss_and_gradients(model, batch)
     parts: dict[str, list[Tensor]] = {"self-attention": [], "other": []}
     own = {weight for attn in wan.self_attentions(model).values() for weight in attn.parameters()}
     for weight in model.parameters():
@@ -54,6 +58,26 @@ def _require(what: str, got: dict[str, Tensor], want: dict[str, Tensor]) -> None
     for name in want:
         if not (error := relative_error(got[name], want[name])) <= _MOST_ERROR:
             raise WrongResultError(f"{what}: the {name} gradients are off by {error:.3g}")
+
+
+def _stage(
+    model: Any, step: Callable[[], object], keep: float, stage: int, device: torch.device
+) -> float:
+    """A step's mean time over a whole period of the profiler, with the predictors' updates."""
+    # The weights are random, so the stage is held by the recall that is asked for.
+    recall, period = (1.0, 0.01)[stage - 1], STEPS_PER_PROFILE[stage - 1]
+    with apply(model, keep=keep, selector="learned", dispatch="sparse", recall=recall) as handle:
+
+        def steps(count: int) -> None:
+            for _ in range(count):
+                step()
+                handle.step()
+
+        steps(_SETTLING_STEPS)
+        mean = milliseconds(functools.partial(steps, period), device, seconds=0) / period
+    if {block.stage for block in handle.report().blocks} != {stage}:
+        raise WrongResultError(f"the blocks did not stay in stage {stage}")
+    return mean
 
 
 def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dict[str, Any]:
@@ -75,19 +99,22 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
     if device.type == "cuda":
         wan.compile_blocks(model)
     # A rate of zero does all the work of an update, and leaves both sides the same weights.
-    optimizer = make_optimizer(model, 0.0)
+    optimizer = make_optimizer(model)
+
+    step = functools.partial(train_step, model, optimizer, batch)
 
     def timed() -> tuple[float, float | None]:
-        step = functools.partial(train_step, model, optimizer, *batch)
         with timing.PeakMemory(device) as memory:
             step()
-        return timing.milliseconds(step, device, seconds=2), memory.gib
+        return milliseconds(step, device, seconds=2), memory.gib
 
     with fastest_dense():
         _require("compiled dense attention", _gradients(model, batch), dense)
         with apply(model, keep=_NEARLY_ALL, dispatch="sparse"):
             _require("Foveate with every key", _gradients(model, batch), dense)
+        stages = [_stage(model, step, keep, 1, device)] if keep < 1 else []
         dense_ms, dense_gib = timed()
+        stages += [_stage(model, step, keep, 2, device)] if keep < 1 else []
         with apply(model, keep=keep, dispatch="sparse") as handle:
             sparse = _gradients(model, batch)
             sparse_ms, sparse_gib = timed()
@@ -100,6 +127,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
         "dense_ms": dense_ms,
         "ms": sparse_ms,
         "ratio": dense_ms / sparse_ms,
+        "stages_ms": stages,
         "gradient_error": relative_error(sparse["self-attention"], dense["self-attention"]),
         "dense_peak_gib": dense_gib,
         "peak_gib": sparse_gib,

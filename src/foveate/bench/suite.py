@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from foveate import __version__
 from foveate.bench.operator import run_case
 from foveate.devices import best_device, compute_dtype, device_name
 from foveate.files import check_writable, read_json, write_json
@@ -16,6 +15,7 @@ from foveate.kernels import GROUP
 from foveate.ops.attention import check_share
 from foveate.ops.order import Grid
 from foveate.progress import bar, say
+from foveate.version import __version__
 
 if TYPE_CHECKING:
     from foveate.generate.samplers import Sampler
@@ -87,6 +87,8 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def _case(job: Job, peers: bool, sampler: "Sampler | None", device: torch.device) -> dict[str, Any]:
+    from foveate.bench.selectors import selection_times
+
     torch.manual_seed(0)
     tokens = math.prod(job.grid)
     if job.trained and sampler is not None:
@@ -111,6 +113,7 @@ def _case(job: Job, peers: bool, sampler: "Sampler | None", device: torch.device
         "head_dim": q.shape[-1],
         "inputs": "trained" if job.trained else "random",
         "rows": rows,
+        "selection": selection_times(q, k, job.grid, job.keeps[0]),
     }
 
 

@@ -1,10 +1,7 @@
-"""Times, memory and the kernels that a call runs."""
+"""The memory that a call takes, and the kernels that it runs."""
 
-import time
 from collections import Counter
 from collections.abc import Callable
-from itertools import pairwise
-from statistics import median
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -23,31 +20,6 @@ _STAGES = {
     "foveate_backward": "backward kernel",
     "_finish": "after backward",
 }
-
-
-def milliseconds(call: Callable[[], object], device: torch.device, seconds: float = 0.3) -> float:
-    """The median time of `call`, which has run before, repeated back to back for `seconds`."""
-    first = _times(call, device, 1)[0]
-    if first > 1000 * seconds:
-        return first
-    return median(_times(call, device, min(100, max(3, round(1000 * seconds / first)))))
-
-
-def _times(call: Callable[[], object], device: torch.device, count: int) -> list[float]:
-    if device.type != "cuda":
-        clock = [time.perf_counter()]
-        for _ in range(count):
-            call()
-            clock.append(time.perf_counter())
-        return [1000 * (end - start) for start, end in pairwise(clock)]
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-    torch.cuda.synchronize()
-    events[0].record()
-    for event in events[1:]:
-        call()
-        event.record()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in pairwise(events)]
 
 
 class PeakMemory:

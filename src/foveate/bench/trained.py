@@ -21,7 +21,7 @@ def trained_inputs(sampler: Sampler, grid: Grid, heads: int) -> Inputs:
     each = transformer.config.num_attention_heads
     if heads > each * len(modules):
         raise ValueError(f"the model has {each * len(modules)} heads in all, fewer than {heads}")
-    (in_time, in_space), patch = sampler.compression(), transformer.config.patch_size
+    (_, in_time, in_space), patch = sampler.encoder.latents, transformer.config.patch_size
     request = sampler.request(
         prompt=sampler.prompts[0] if sampler.prompts else _PROMPT,
         frames=(grid[0] * patch[0] - 1) * in_time + 1,

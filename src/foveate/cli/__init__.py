@@ -10,6 +10,7 @@ from foveate.cli.compare import compare
 from foveate.cli.data import data
 from foveate.cli.demo import demo
 from foveate.cli.generate import generate
+from foveate.cli.study import study
 from foveate.cli.train import train
 from foveate.progress import printable
 
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, data, train, generate, compare, bench):
+for command in (demo, data, train, generate, compare, bench, study):
     app.command()(command)
 
 

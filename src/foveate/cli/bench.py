@@ -1,9 +1,9 @@
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from foveate.cli import options
 from foveate.cli.tables import print_table
 
 
@@ -27,7 +27,7 @@ def bench(
     plot: Annotated[Path | None, Option(help="Draw the results in this .png or .svg.")] = None,
 ) -> None:
     """Time the operator and a training step beside dense attention and the peers installed."""
-    grids = [_parse_grid(text) for text in grid or []]
+    grids: list[Any] = [options.numbers("--grid", text, "21x45x80") for text in grid or []]
     if sweep and (grid or keep or heads or head_dim != 128):
         raise ValueError("--sweep chooses the grids, shares and heads itself")
     from foveate.bench import plots, suite
@@ -55,12 +55,6 @@ def bench(
         plots.draw(results, plot)
     if show is None:
         print(f"The results are in {out}")
-
-
-def _parse_grid(text: str) -> tuple[int, int, int]:
-    if not (match := re.fullmatch(r"(\d+)[x×,](\d+)[x×,](\d+)", text)):
-        raise ValueError(f"--grid must look like 21x45x80, not {text!r}")
-    return int(match[1]), int(match[2]), int(match[3])
 
 
 _COLUMNS = {
@@ -97,9 +91,15 @@ def _print(results: dict[str, Any]) -> None:
             for direction, stages in row.get("stages", {}).items():
                 parts = ", ".join(f"{stage} {ms:.2f}" for stage, ms in stages.items())
                 print(f"{row['name']}, keep {row['keep']:g}, {direction} ms: {parts}")
+        for name, times in case.get("selection", {}).items():
+            parts = ", ".join(f"{ms:.2f} {unit.replace('_', ' ')}" for unit, ms in times.items())
+            print(f"Selecting with {name} scores: {parts}")
     for step in results["steps"]:
         print(
             "\nA training step of {blocks} blocks, {heads} heads of {head_dim}, {tokens} tokens, "
             "keep {keep:g}: dense {dense_ms:.0f} ms, Foveate ({backend}) {ms:.0f} ms, "
             "{ratio:.2f}×; the gradient differs from dense by {gradient_error:.3f}".format(**step)
         )
+        for stage, ms in enumerate(step.get("stages_ms", []), 1):
+            ratio = step["dense_ms"] / ms
+            print(f"With learned predictors, in stage {stage}: {ms:.0f} ms, {ratio:.3f}×")

@@ -13,6 +13,7 @@ def compare(
         list[str] | None, Option(help="May be repeated. For a run, six of its captions by default.")
     ] = None,
     out: Annotated[Path, Option(help="The folder for the videos and figures.")] = Path("compare"),
+    lora: options.Lora = None,
     negative_prompt: options.NegativePrompt = "",
     seed: options.Seed = 0,
     frames: options.Frames = None,
@@ -23,6 +24,7 @@ def compare(
     keep: options.Keep = None,
     mass: options.Mass = None,
     tail: options.Tail = None,
+    selector: options.Selector = None,
     dispatch: options.Dispatch = None,
     tolerance: options.Tolerance = None,
     backend: options.Backend = None,
@@ -31,10 +33,11 @@ def compare(
     from foveate.generate import compare as job
     from foveate.generate.samplers import load_sampler
 
-    sampler = load_sampler(model)
+    sampler = load_sampler(model, lora)
     attention = options.attention_config(
         sampler.attention,
-        keep=keep, mass=mass, tail=tail, dispatch=dispatch, tolerance=tolerance, backend=backend,
+        keep=keep, mass=mass, tail=tail, selector=selector,
+        dispatch=dispatch, tolerance=tolerance, backend=backend,
     )  # fmt: skip
     requests = [
         sampler.request(

@@ -18,10 +18,9 @@ def demo(
     backend: options.Backend = None,
 ) -> None:
     """Train a small model, generate with it, and compare with dense attention."""
-    attention = options.training_config(keep=keep, backend=backend)
     from foveate import demo as job
 
-    report = job.demo(clips, out, attention, steps)
+    report = job.demo(clips, out, {"keep": keep, "backend": backend}, steps)
     print_comparison(report["compare"])
     print(
         "Trained {steps} steps, the last at {tokens} tokens with {attention} attention in "

@@ -10,6 +10,7 @@ def generate(
     model: options.Model,
     prompt: Annotated[str, Option(help="What the video shows.")],
     out: Annotated[Path, Option(help="The .mp4 file to write.")],
+    lora: options.Lora = None,
     negative_prompt: options.NegativePrompt = "",
     seed: options.Seed = 0,
     frames: options.Frames = None,
@@ -20,6 +21,7 @@ def generate(
     keep: options.Keep = None,
     mass: options.Mass = None,
     tail: options.Tail = None,
+    selector: options.Selector = None,
     dispatch: options.Dispatch = None,
     tolerance: options.Tolerance = None,
     backend: options.Backend = None,
@@ -30,18 +32,18 @@ def generate(
     from foveate.data.video import write_video
     from foveate.files import check_writable
     from foveate.generate.samplers import load_sampler
-    from foveate.models.handle import apply
 
-    sampler = load_sampler(model)
+    sampler = load_sampler(model, lora)
     attention = options.attention_config(
         sampler.attention,
-        keep=keep, mass=mass, tail=tail, dispatch=dispatch, tolerance=tolerance, backend=backend,
+        keep=keep, mass=mass, tail=tail, selector=selector,
+        dispatch=dispatch, tolerance=tolerance, backend=backend,
     )  # fmt: skip
     request = sampler.request(
         prompt=prompt, negative_prompt=negative_prompt, seed=seed,
         frames=frames, height=height, width=width, steps=steps, guidance=guidance,
     )  # fmt: skip
     check_writable(out.parent)
-    with apply(sampler.pipeline, attention) as handle:
+    with sampler.accelerated(attention) as handle:
         write_video(out, sampler(request), sampler.fps)
     print(f"{handle.report()}\nThe video is {out}")

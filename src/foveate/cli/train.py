@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from foveate.cli import options
 
@@ -9,21 +9,46 @@ from foveate.cli import options
 def train(
     clips: options.Clips,
     out: Annotated[Path, Option(help="The run's folder.")],
-    model: options.Preset = None,
+    model: options.Start = None,
+    tune: Annotated[
+        str | None, Option(help="What learns: full (the default), lora, or predictors alone.")
+    ] = None,
     steps: Annotated[int | None, Option(min=1, help="Steps in all; more extend a run.")] = None,
-    seed: options.Seed = 0,
+    seed: Annotated[
+        int | None, Option(help="Seed of the weights, the order and the noise.")
+    ] = None,
+    config: options.Toml = None,
+    size: options.Sizes = None,
+    frames: options.Lengths = None,
+    fps: options.Fps = None,
     keep: options.Keep = None,
     mass: options.Mass = None,
     tail: options.Tail = None,
+    selector: options.Selector = None,
     dispatch: options.Dispatch = None,
     tolerance: options.Tolerance = None,
     backend: options.Backend = None,
 ) -> None:
-    """Train a model on clips, with sparse attention. The same command resumes."""
-    attention = options.training_config(
-        keep=keep, mass=mass, tail=tail, dispatch=dispatch, tolerance=tolerance, backend=backend
+    """Train or fine-tune a model on clips, with sparse attention. The same command resumes."""
+    attention = {"keep": keep, "mass": mass, "tail": tail, "selector": selector}
+    attention |= {"dispatch": dispatch, "tolerance": tolerance, "backend": backend}
+    given = options.training_settings(
+        config,
+        size,
+        frames,
+        fps,
+        model=model,
+        tune=tune,
+        steps=steps,
+        seed=seed,
+        attention=attention,
     )
-    from foveate.train import trainer
+    from foveate.progress import say
+    from foveate.train import loop, trainer
 
-    trainer.train(clips, out, attention, model, steps, seed)
-    print(f"The run is in {out}")
+    try:
+        trainer.train(clips, out, given)
+    except loop.Stopped as stop:
+        say(str(stop))
+        raise Exit(stop.status) from None
+    options.tell(f"The run is in {out}")

@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 from foveate.data.tables import Record, read_records, read_text
 from foveate.progress import say
 
-_PATH_COLUMNS = ("file_name", "filename", "video_path", "video", "path")
+_PATH_COLUMNS = ("file_name", "filename", "video_path", "video", "path", "image_path", "image")
 _CAPTION_COLUMNS = ("caption", "prompt", "text", "cap")
 _WEBVID_COLUMNS = {"videoid", "page_dir", "name"}
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 _VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 
 
 class Clip(NamedTuple):
     path: Path
     caption: str
+
+    @property
+    def is_image(self) -> bool:
+        return self.path.suffix.lower() in _IMAGE_SUFFIXES
 
 
 def read_manifest(source: Path) -> list[Clip]:
@@ -86,7 +91,8 @@ def _is_header(names: Collection[str]) -> bool:
 
 def _clip_of(record: Record, folder: Path) -> Clip:
     def first(names: tuple[str, ...]) -> Any:
-        return next((record.fields[name] for name in names if name in record.fields), None)
+        values = [record.fields[name] for name in names if name in record.fields]
+        return next((value for value in values if value), values[0] if values else None)
 
     name, caption = first(_PATH_COLUMNS), first(_CAPTION_COLUMNS)
     if name is None and record.fields.keys() >= _WEBVID_COLUMNS:
@@ -120,7 +126,7 @@ def _from_lines(videos: Path) -> list[Clip]:
 
 
 def _from_sidecars(folder: Path) -> list[Clip]:
-    """Videos at any depth, each with its caption in a .txt file of the same name."""
+    """Videos and images at any depth, each with its caption in a .txt file of the same name."""
     visible = [
         file
         for file in sorted(folder.rglob("*"))
@@ -132,6 +138,12 @@ def _from_sidecars(folder: Path) -> list[Clip]:
         for file in visible
         if file.suffix.lower() in _VIDEO_SUFFIXES
     }
+    # An image with a video's name is its thumbnail, and one with no caption is no clip.
+    taken = {file.with_suffix("") for file in videos}
+    for file in visible:
+        stem = file.with_suffix("")
+        if file.suffix.lower() in _IMAGE_SUFFIXES and stem in captions and stem not in taken:
+            videos[file] = captions[stem]
     if not any(videos.values()):
         return []
     clips = []

@@ -15,7 +15,6 @@ from foveate.devices import device_name
 from foveate.files import check_writable, write_json
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.samplers import Request, Sampler
-from foveate.models.handle import apply
 from foveate.sparsity.config import Config
 
 RESULTS = "compare.json"
@@ -39,14 +38,14 @@ def compare(
     # Kernels compile at first use, which is no part of either time.
     warm_up = dataclasses.replace(requests[0], steps=min(4, requests[0].steps))
     sampler(warm_up, "Warming up dense")
-    with apply(sampler.pipeline, attention):
+    with sampler.accelerated(attention):
         sampler(warm_up, "Warming up Foveate")
 
     rows = []
     for number, request in enumerate(requests, 1):
         count = f"{number}/{len(requests)}"
         dense, dense_seconds = _timed(sampler, request, f"Dense {count}")
-        with apply(sampler.pipeline, attention) as handle:
+        with sampler.accelerated(attention) as handle:
             fast, seconds = _timed(sampler, request, f"Foveate {count}")
         name = f"{number:02}.mp4"
         write_video(folder / name, torch.cat([dense, fast], 2), sampler.fps)

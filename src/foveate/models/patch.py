@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveate.sparsity.dispatcher import Dispatcher, Pass
-from foveate.sparsity.plan import Plan
+from foveate.sparsity.plan import Plan, plan_for
 
 
 class Patch:
@@ -16,32 +16,36 @@ class Patch:
     def __init__(
         self, handle: Any, adapter: ModuleType, prefix: str, transformer: Any, pipeline: Any
     ) -> None:
-        self.adapter, self.pipeline = adapter, pipeline
+        self.adapter, self.transformer, self.pipeline = adapter, transformer, pipeline
         modules = adapter.self_attentions(transformer)
         shape = transformer.config.num_attention_heads, transformer.config.attention_head_dim
         self.dispatcher = Dispatcher(handle.config, [prefix + name for name in modules], *shape)
-        self.swaps = [
-            (attn, attn.processor, adapter.Processor(handle)) for attn in modules.values()
-        ]
+        self.processors = {attn: adapter.Processor(handle) for attn in modules.values()}
+        self.originals: dict[Any, Any] = {}
+        self.hooks: list[Any] = []
         self.plans: list[Plan] = []
         self.schedule: Tensor | None = None
-        for attn, _, ours in self.swaps:
+        self.validating = False
+
+    def attach(self) -> None:
+        for attn, ours in self.processors.items():
+            self.originals[attn] = attn.processor
             attn.set_processor(ours)
         self.hooks = [
-            transformer.register_forward_pre_hook(self._before, with_kwargs=True),
-            transformer.register_forward_hook(self._after),
+            self.transformer.register_forward_pre_hook(self._before, with_kwargs=True),
+            self.transformer.register_forward_hook(self._after),
         ]
 
     def remove(self) -> None:
         for hook in self.hooks:
             hook.remove()
-        for attn, original, ours in self.swaps:
-            if attn.processor is ours:
+        for attn, original in self.originals.items():
+            if attn.processor is self.processors[attn]:
                 attn.set_processor(original)
 
     def _install(self, plans: list[Plan]) -> None:
         self.plans = plans
-        for (_, _, processor), plan in zip(self.swaps, plans, strict=True):
+        for processor, plan in zip(self.processors.values(), plans, strict=True):
             processor.plan = plan
 
     @torch.compiler.disable
@@ -54,23 +58,24 @@ class Patch:
         schedule = getattr(getattr(self.pipeline, "scheduler", None), "timesteps", None)
         if schedule is not self.schedule:
             self.schedule = schedule
-            self.dispatcher.end_request()
+            self.dispatcher.checks.end_request()
         kind = latents.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else latents.dtype
+        grad = torch.is_grad_enabled()
+        trains = grad and any(weight.requires_grad for weight in transformer.parameters())
+        # Predictors also learn beside a frozen model.
+        teaches = (trains or (grad and self.dispatcher.learner.learns)) and not self.validating
         noise = None
-        if self.dispatcher.config.dispatch == "auto" and not _is_training(transformer):
+        if self.dispatcher.config.dispatch == "auto" and not (teaches or self.validating):
             noise = float(timestep.max()) / self.adapter.TIMESTEPS
         grid = self.adapter.grid_of(transformer, latents)
-        self._install(self.dispatcher.plan(Pass(grid, latents.device, dtype, noise)))
+        self.now = now = Pass(grid, latents.shape[0], latents.device, dtype, noise, teaches, trains)
+        visits = self.dispatcher.plan(now)
+        self._install([plan_for(visit, now.device) if visit else Plan() for visit in visits])
 
     @torch.compiler.disable
     def _after(self, transformer: Any, args: tuple[Any, ...], output: Any) -> None:
-        self.dispatcher.settle(self.plans)
         if output[0].requires_grad:
             # Checkpointed blocks run again in the backward pass, perhaps after other passes.
-            again = [plan.repeated() for plan in self.plans]
-            output[0].register_hook(lambda _: self._install(again))
-
-
-def _is_training(transformer: Any) -> bool:
-    return torch.is_grad_enabled() and any(p.requires_grad for p in transformer.parameters())
+            plans = self.plans
+            output[0].register_hook(lambda _: self._install(plans))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
-from torch import Tensor, nn
+from torch import Tensor
 
 from foveate.ops.order import Grid
 from foveate.sparsity.plan import Plan, run
@@ -13,6 +13,10 @@ from foveate.sparsity.plan import Plan, run
 TRANSFORMER = WanTransformer3DModel
 TIMESTEPS = 1000
 """The timestep of pure noise."""
+
+
+def blocks(transformer: Any) -> list[Any]:
+    return list(transformer.blocks)
 
 
 def self_attentions(transformer: Any) -> dict[str, Any]:
@@ -76,17 +80,12 @@ class Processor:
         return attn.to_out[1](attn.to_out[0](out.flatten(2)))
 
 
-def flow_loss(
-    transformer: nn.Module, clean: Tensor, noise: Tensor, level: Tensor, text: Tensor
-) -> Tensor:
-    """Flow matching: from a mix at the noise `level` `[batch]`, predict noise minus video."""
-    noisy = torch.lerp(clean, noise, level.view(-1, 1, 1, 1, 1))
-    (velocity,) = transformer(noisy, level * TIMESTEPS, text, return_dict=False)
-    return nn.functional.mse_loss(velocity.float(), noise - clean)
-
-
-def compile_blocks(transformer: Any) -> None:
-    """Compile one block's code, which all blocks share. A new shape compiles again."""
+def compile_blocks(transformer: Any, dynamic: bool = False) -> None:
+    """Compile one block's code, which all share. Unless `dynamic`, each shape compiles anew."""
     # From PyTorch 2.10, this fusion leaves part of scale_shift_table's gradient unwritten.
-    options = {"triton.mix_order_reduction": False}
-    transformer.compile_repeated_blocks(fullgraph=True, dynamic=False, options=options)
+    options: Any = {"triton.mix_order_reduction": False}
+    for block in transformer.blocks:
+        # The method and not the module, whose hooks FSDP needs to run uncompiled.
+        block.forward = torch.compile(
+            block.forward, fullgraph=True, dynamic=None if dynamic else False, options=options
+        )

@@ -51,7 +51,8 @@ def select_op(
     backend: str,
 ) -> Tensor:
     sample = _sample(keys, q.device)
-    backend = resolve(backend, q.device, q.dtype, q.shape[-1])
+    # Hopper's marking kernel, unlike its attention, also takes the predictors' 32 columns.
+    backend = resolve(backend, q.device, q.dtype, 64 if q.shape[-1] == 32 else q.shape[-1])
     if backend != "reference":
         from foveate.kernels import select as kernels
 

@@ -1,50 +1,55 @@
 """From measured errors to a share of keys for each head. Pure functions."""
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 LEAST_KEEP = 0.05
 _RUNG = 1.5
 
-# The mean share of keys past which dense attention is faster, forward and in training.
-_BREAK_EVEN = {"hopper": (0.7, 0.7), "triton": (0.55, 0.4), "reference": (0.25, 0.25)}
+Table = Sequence[Sequence[float]]
+"""A row for each share of keys, and a column for each head."""
 
 
 class Budget(NamedTuple):
+    """Each head's share of keys, and the block's relative error with them if that is known."""
+
     keep: tuple[float, ...]
-    error: float
-
-
-def break_even(backend: str, training: bool) -> float:
-    return _BREAK_EVEN[backend][training]
-
-
-def long_enough(backend: str, tokens: int, heads: int) -> bool:
-    """Whether dense attention takes longer than selecting keys and launching the kernels."""
-    return tokens >= 4096 and (backend == "reference" or heads * tokens**2 >= 2**30)
+    error: float | None
 
 
 def ladder(least: float) -> tuple[float, ...]:
-    """The shares of keys at which the error is measured: `least`, and then steps upward."""
+    """The shares of keys that a head may take: `least`, and then steps upward."""
     shares = [least]
     while (share := max(shares[-1] * _RUNG, LEAST_KEEP)) < 0.9:
         shares.append(share)
     return tuple(shares)
 
 
-def allot(shares: Sequence[float], squares: Sequence[Sequence[float]], tolerance: float) -> Budget:
-    """Few keys that hold the block's relative error within `tolerance`.
+def between(xs: Sequence[float], ys: Sequence[float], x: float) -> float:
+    """The broken line through the points at `x`. It is level beyond its ends."""
+    after = bisect.bisect_left(xs, x)
+    if after in (0, len(xs)):
+        return ys[min(after, len(xs) - 1)]
+    part = (x - xs[after - 1]) / (xs[after] - xs[after - 1])
+    return ys[after - 1] + part * (ys[after] - ys[after - 1])
 
-    `squares` is what `probe` measured at `shares`. Heads start on the lowest rung, and each move up
-    is the one that removes the most error for its keys. Above the ladder a head keeps every key.
+
+def resample(shares: Sequence[float], errors: Table, wanted: Sequence[float]) -> Table:
+    """`errors`, measured at `shares`, at the `wanted` ones."""
+    heads = [[*column, 0.0] for column in zip(*errors, strict=True)]
+    return [[between([*shares, 1.0], head, share) for head in heads] for share in wanted]
+
+
+def _climb(shares: Sequence[float], errors: Table) -> Iterator[tuple[list[float], float]]:
+    """Each head's share and the total error, a rung at a time, until every key is kept.
+
+    Heads start on the lowest rung, and each move up removes the most error for its keys.
     """
-    norms, *errors = squares
-    heads = range(len(norms))
-    if not all(math.isfinite(square) for row in squares for square in row):
-        return Budget((1.0,) * len(norms), 0.0)
-    shares, errors = [*shares, 1.0], [*errors, [0.0] * len(norms)]
-    rungs = [0] * len(norms)
+    heads = range(len(errors[0]))
+    shares, errors = [*shares, 1.0], [*errors, [0.0] * len(heads)]
+    rungs = [0] * len(heads)
 
     def best_move(head: int) -> tuple[float, int, int]:
         now = rungs[head]
@@ -52,17 +57,44 @@ def allot(shares: Sequence[float], squares: Sequence[Sequence[float]], tolerance
             ((errors[now][head] - errors[to][head]) / (shares[to] - shares[now]), head, to)
             for to in range(now + 1, len(shares))
         )
-        return max(moves, default=(-1.0, head, now))
+        return max(moves, default=(-math.inf, head, now))
 
-    def total(trial: Sequence[int]) -> float:
-        return sum(errors[rung][head] for head, rung in enumerate(trial))
+    def position() -> tuple[list[float], float]:
+        return [shares[r] for r in rungs], sum(errors[r][head] for head, r in enumerate(rungs))
 
+    yield position()
     moves = [best_move(head) for head in heads]
-    while total(rungs) > tolerance**2 * sum(norms):
+    while min(rungs) < len(shares) - 1:
         _, head, to = max(moves)
         # The best move may skip rungs, and one of those may already be enough.
-        while rungs[head] < to and total(rungs) > tolerance**2 * sum(norms):
+        while rungs[head] < to:
             rungs[head] += 1
+            yield position()
         moves[head] = best_move(head)
-    error = math.sqrt(total(rungs) / sum(norms)) if sum(norms) else 0.0
-    return Budget(tuple(shares[rung] for rung in rungs), error)
+
+
+def allot(shares: Sequence[float], squares: Table, tolerance: float) -> Budget:
+    """Few keys that hold the block's relative error within `tolerance`.
+
+    `squares` is what `probe` measured at `shares`. Above the ladder a head keeps every key.
+    """
+    norms, *errors = squares
+    if not all(math.isfinite(square) for row in squares for square in row):
+        return Budget((1.0,) * len(norms), 0.0)
+    norm = sum(norms)
+    keep, total = next(at for at in _climb(shares, errors) if at[1] <= tolerance**2 * norm)
+    return Budget(tuple(keep), math.sqrt(total / norm) if norm else 0.0)
+
+
+def divide(shares: Sequence[float], squares: Table, mean: float) -> Budget:
+    """Shares of keys whose mean is `mean`, and that err little. `shares` start below `mean`."""
+    norms, *errors = squares
+    climb, wanted = _climb(shares, errors), mean * len(norms)
+    below, low = next(climb)
+    above, high = below, low
+    while sum(above) < wanted:
+        (below, low), (above, high) = (above, high), next(climb)
+    ends = sum(below), sum(above)
+    keep = tuple(between(ends, pair, wanted) for pair in zip(below, above, strict=True))
+    total = between(ends, (low, high), wanted)
+    return Budget(keep, math.sqrt(total / sum(norms)) if sum(norms) else 0.0)

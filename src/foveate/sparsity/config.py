@@ -1,11 +1,17 @@
 """The settings of `foveate.apply`."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from foveate.ops.attention import check_budget, check_flag, check_share
 from foveate.ops.backends import check_backend
 
-DISPATCHES = ("auto", "sparse", "dense")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "selector": ("pooled", "learned"),
+    "dispatch": ("auto", "sparse", "dense"),
+    "rank": (32, 64),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,11 +19,14 @@ class Config:
     """How `foveate.apply` runs a model's self-attention.
 
     Attributes:
-        keep: share of the keys that a query group attends exactly; 1.0 is dense attention. Under
-            `dispatch="auto"` it is the least that a head keeps.
+        keep: share of the keys that a query group attends exactly, as a mean over heads; 1.0 is
+            dense attention. Under `dispatch="auto"` it is the least that a head keeps.
         mass: instead of `keep`, the share of attention mass to hold; each head gets its own count.
         tail: estimate the other keys. False drops them.
-        selector: how keys are chosen. "pooled" needs no training.
+        selector: how keys are chosen. "pooled" needs no training. "learned" trains predictors, and
+            a block runs dense until its own are ready.
+        rank: the size of a predictor's projections.
+        recall: the share of the best possible mass at which a block's predictors are ready.
         dispatch: "auto" runs dense in a request's first steps, and wherever sparse is slower or
             errs too much. "sparse" and "dense" force it.
         tolerance: the relative error of a block's attention output that "auto" allows.
@@ -29,6 +38,8 @@ class Config:
     mass: float | None = None
     tail: bool = True
     selector: str = "pooled"
+    rank: int = 32
+    recall: float = 0.9
     dispatch: str = "auto"
     tolerance: float = 0.07
     reuse: bool | None = None
@@ -37,13 +48,26 @@ class Config:
     def __post_init__(self) -> None:
         check_budget(self.keep, self.mass)
         check_flag("tail", self.tail)
+        check_share("recall", self.recall)
         check_share("tolerance", self.tolerance)
         check_backend(self.backend)
-        if self.selector != "pooled":
-            raise ValueError(f"selector must be 'pooled', not {self.selector!r}")
-        if self.dispatch not in DISPATCHES:
-            raise ValueError(
-                f"dispatch must be one of {', '.join(DISPATCHES)}, not {self.dispatch!r}"
-            )
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices or isinstance(value, float):
+                listed = ", ".join(map(str, choices))
+                raise ValueError(f"{name} must be one of {listed}, not {value!r}")
         if self.reuse not in (None, False):
             raise ValueError("reuse must be False or None: this version does not reuse attention")
+
+
+def is_dense(config: Config) -> bool:
+    return config.dispatch == "dense" or config.keep == 1 or config.mass == 1
+
+
+def changed(config: Config, **settings: Any) -> Config:
+    """`config` with `settings`, in which `keep` and `mass` replace each other."""
+    known = [field.name for field in dataclasses.fields(Config)]
+    if unknown := sorted(set(settings) - set(known)):
+        raise TypeError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(known)}")
+    if settings.get("keep") is not None or settings.get("mass") is not None:
+        settings = {"keep": None, "mass": None, **settings}
+    return dataclasses.replace(config, **settings)

@@ -1,46 +1,51 @@
 """Plans each forward pass of one transformer: dense or sparse, and with how many keys."""
 
+import functools
 import math
-from dataclasses import dataclass, field
+import warnings
 from statistics import fmean
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from foveate.ops.attention import DEFAULT_KEEP
 from foveate.ops.backends import resolve
-from foveate.ops.order import Grid
-from foveate.sparsity import budget
-from foveate.sparsity.config import Config
-from foveate.sparsity.plan import Check, Plan
-from foveate.sparsity.report import Tally
+from foveate.ops.order import Grid, Layout, layout_of
+from foveate.ops.selection import keep_for_mass
+from foveate.sparsity import stash, table
+from foveate.sparsity.budget import Budget
+from foveate.sparsity.checks import Checks
+from foveate.sparsity.config import Config, is_dense
+from foveate.sparsity.learner import Learner
+from foveate.sparsity.report import BlockReport, Tally
+from foveate.sparsity.selector import Selector
+from foveate.sparsity.visit import Keep, Visit, Watcher
 
-DENSE_NOISE = 0.97
-"""Steps noisier than this lay out the scene, and an error there changes the whole video."""
-
-DENOISING_STEPS_PER_CHECK = 4
-TRAINING_PASSES_PER_CHECK = 50
+_PASSES_WITHOUT_STEP = 256
 
 
 class Pass(NamedTuple):
-    """What a forward pass is known to be before it runs. `noise` is None in training."""
+    """What a forward pass is known to be before it runs.
+
+    Attributes:
+        noise: the level of a denoising step. None in training and validation.
+        teaches: it is a training pass.
+        backward: a backward pass may follow.
+    """
 
     grid: Grid
+    batch: int
     device: torch.device
     dtype: torch.dtype
     noise: float | None
+    teaches: bool
+    backward: bool
 
 
-@dataclass
-class _Course:
-    """What the checks have found during one request, or in training on one grid."""
-
-    step: int = -1
-    noise: float | None = None
-    squares: list[Tensor] = field(default_factory=list)  # of each block's check, not yet read
-    budgets: list[budget.Budget] = field(default_factory=list)
-    keep: list[Tensor] = field(default_factory=list)
+@functools.lru_cache(maxsize=256)
+def _on_device(keep: tuple[float, ...], device: torch.device) -> Tensor:
+    # Cached, since a copy from the host waits for the GPU.
+    return torch.tensor(keep, dtype=torch.float32, device=device)
 
 
 class Dispatcher:
@@ -48,92 +53,109 @@ class Dispatcher:
         self.config, self.heads, self.head_dim = config, heads, head_dim
         self.tallies = [Tally(name) for name in names]
         self.backends: set[str] = set()
-        self.ladder = budget.ladder(config.keep or budget.LEAST_KEEP)
-        self._courses: dict[tuple[Grid, torch.device, bool], _Course] = {}
+        self.learner = Learner(config, names, heads, head_dim)
+        self.checks = Checks(config)
+        self._training_passes = 0
 
-    def end_request(self) -> None:
-        """Forget what was measured in generation, so that no video depends on an earlier one."""
-        self._courses = {key: course for key, course in self._courses.items() if key[2]}
-
-    def plan(self, now: Pass) -> list[Plan]:
-        """A plan for each block. `settle` must follow once the blocks have run."""
+    def plan(self, now: Pass) -> list[Visit | None]:
+        """A visit for each block, or None for plain dense attention."""
         config = self.config
-        dense = Plan(now.grid, config.tail, config.backend)
-        if config.dispatch == "dense" or config.keep == 1 or config.mass == 1:
-            return [self._dense(tally, dense, "as asked") for tally in self.tallies]
+        if is_dense(config):
+            return self._all_dense("as asked")
         backend = resolve(config.backend, now.device, now.dtype, self.head_dim)
-        if config.dispatch == "sparse":
-            share = 0.0 if config.mass else config.keep or DEFAULT_KEEP
-            keep = torch.full((self.heads,), share, dtype=torch.float32, device=now.device)
-            return [self._sparse(tally, dense, keep, share, backend) for tally in self.tallies]
+        shape = now.batch * self.heads, math.prod(now.grid), self.head_dim
+        work = table.Work(backend, now.device, now.dtype, *shape, now.noise is None)
+        limit = 1.0
+        if config.dispatch == "auto":
+            limit, fits = table.costs(work)
+            if limit == 0:
+                return self._all_dense(f"sequence too short to gain ({work.tokens} tokens)")
+            if not fits:
+                return self._all_dense("the selection needs too much memory")
+            if self.checks.ladder[0] > limit:
+                why = f"low sparsity: keep is above {limit:.0%}, where dense is faster"
+                return self._all_dense(why)
 
-        limit = budget.break_even(backend, training=now.noise is None)
-        if not budget.long_enough(backend, math.prod(now.grid), self.heads):
-            why = f"sequence too short to gain ({math.prod(now.grid)} tokens)"
-            return [self._dense(tally, dense, why) for tally in self.tallies]
-        if self.ladder[0] > limit:
-            why = f"low sparsity: keep is above {limit:.0%}, where dense is faster"
-            return [self._dense(tally, dense, why) for tally in self.tallies]
-
-        course, checks = self._advance(now)
-        plans = []
-        for block, (tally, check) in enumerate(zip(self.tallies, checks, strict=True)):
-            checked = dense._replace(check=check)
-            if not course.budgets:
-                plans.append(self._dense(tally, checked, "first steps"))
-            elif (share := fmean(course.budgets[block].keep)) > limit:
+        selectors = self.learner.selectors(now.device)
+        budgets, watchers = self._budgets(now, selectors)
+        layout = functools.cache(functools.partial(layout_of, now.grid))
+        offload = work.selection_bytes * len(self.tallies) > stash.OFFLOAD_BYTES
+        visits: list[Visit | None] = []
+        last = None
+        for block, (tally, found) in enumerate(zip(self.tallies, budgets, strict=True)):
+            visit = Visit(layout, selectors[block], config.tail, watchers[block])
+            visits.append(visit)
+            if obstacle := self.learner.obstacle(block):
+                tally.dense_calls[obstacle] += 1
+            elif found is None:
+                tally.dense_calls["first steps"] += 1
+            elif fmean(found.keep) > limit and config.dispatch == "auto":
                 why = f"low sparsity: error above {config.tolerance:g} with {limit:.0%} of the keys"
-                plans.append(self._dense(tally, checked, why))
+                tally.dense_calls[why] += 1
             else:
-                tally.error = max(tally.error or 0.0, course.budgets[block].error)
-                plans.append(self._sparse(tally, checked, course.keep[block], share, backend))
-        return plans
+                self.backends.add(backend)
+                visit.keep = self._sparse(tally, found, now.device)
+                if now.backward:
+                    visit.stash = last = stash.Stash(offload, last)
+        return visits
 
-    def settle(self, plans: list[Plan]) -> None:
-        """Count the keys that were decided on the device."""
-        for tally, plan in zip(self.tallies, plans, strict=True):
-            if plan.kept is not None:
-                tally.keep_sum = tally.keep_sum + plan.kept
+    def report(self) -> list[BlockReport]:
+        learner, reports = self.learner, []
+        for block, (tally, profile) in enumerate(zip(self.tallies, learner.profiles, strict=True)):
+            reports.append(
+                tally.report(
+                    sparsity=profile and tuple(profile.sparsity[0].tolist()),
+                    recall=profile and learner.recalls[block],
+                    stage=1 + learner.ready[block] if learner.learns else None,
+                    group=learner.groups[block],
+                )
+            )
+        return reports
 
-    def _dense(self, tally: Tally, plan: Plan, why: str) -> Plan:
-        tally.dense_calls[why] += 1
-        return plan
+    def _all_dense(self, why: str) -> list[Visit | None]:
+        for tally in self.tallies:
+            tally.dense_calls[why] += 1
+        return [None] * len(self.tallies)
 
-    def _sparse(self, tally: Tally, plan: Plan, keep: Tensor, share: float, backend: str) -> Plan:
-        self.backends.add(backend)
+    def _budgets(
+        self, now: Pass, selectors: list[Selector]
+    ) -> tuple[list[Budget | None], list[Watcher | None]]:
+        config, learner = self.config, self.learner
+        if config.dispatch == "auto" and now.noise is not None:
+            budgets, watchers = self.checks.advance(now.grid, now.noise, selectors)
+            if config.mass is not None and learner.learns:
+                budgets = [_at_least(*pair) for pair in zip(budgets, learner.budgets, strict=True)]
+            return budgets, watchers
+        watchers = learner.watchers(selectors) if now.teaches else [None] * len(selectors)
+        if config.dispatch == "sparse" and not learner.learns:
+            share = 0.0 if config.mass else learner.share
+            return [Budget((share,) * self.heads, None)] * len(selectors), watchers
+        self._training_passes += now.teaches
+        if self._training_passes == _PASSES_WITHOUT_STEP and not learner.state["steps"]:
+            warnings.warn(
+                "Foveate stays dense until handle.step() follows each optimiser step", stacklevel=2
+            )
+        return learner.budgets, watchers
+
+    def _sparse(self, tally: Tally, found: Budget, device: torch.device) -> Keep:
         tally.sparse_calls += 1
-        if self.config.mass is not None:
-            return plan._replace(keep=keep, mass=self.config.mass, kept=keep.new_zeros(()))
-        tally.keep_sum = tally.keep_sum + share
-        return plan._replace(keep=keep)
+        if found.error is not None:
+            tally.error = max(tally.error or 0.0, found.error)
+        least, mass = _on_device(found.keep, device), self.config.mass
+        if mass is None or self.learner.learns:
+            tally.keep_sum = tally.keep_sum + fmean(found.keep)
+            return least
 
-    def _advance(self, now: Pass) -> tuple[_Course, list[Check]]:
-        """The course that this pass belongs to, with the last step's checks read, and its own."""
-        key = (now.grid, now.device, now.noise is None)
-        course = self._courses.setdefault(key, _Course())
-        if now.noise is not None and course.noise is not None and now.noise > course.noise:
-            course = self._courses[key] = _Course()  # noise rises only when a request begins
+        def for_mass(q: Tensor, k: Tensor, layout: Layout) -> Tensor:
+            wanted = q.new_full((), mass, dtype=torch.float32)
+            keep = keep_for_mass(q, k, layout.keys, k.shape[1], wanted).maximum(least.to(q.device))
+            tally.keep_sum = tally.keep_sum + keep.mean()
+            return keep
 
-        # Guidance branches share a noise level, and so a step, its budgets and its checks.
-        if now.noise is None or now.noise != course.noise:
-            course.noise = now.noise
-            if course.squares:
-                self._read(course, now.device)
-            course.step += now.noise is None or now.noise <= DENSE_NOISE
-            period = TRAINING_PASSES_PER_CHECK if now.noise is None else DENOISING_STEPS_PER_CHECK
-            due = course.step >= 0 and course.step % period == 0
-            course.squares = [self._zeros(now.device) for _ in self.tallies] if due else []
+        return for_mass
 
-        turn = torch.tensor([course.step if course.squares else -1], device="cpu")
-        squares = course.squares or [self._zeros(now.device)] * len(self.tallies)
-        return course, [Check(self.ladder, turn, block) for block in squares]
 
-    def _zeros(self, device: torch.device) -> Tensor:
-        return torch.zeros(1 + len(self.ladder), self.heads, dtype=torch.float32, device=device)
-
-    def _read(self, course: _Course, device: torch.device) -> None:
-        squares = torch.stack(course.squares).tolist()
-        course.budgets = [budget.allot(self.ladder, s, self.config.tolerance) for s in squares]
-        course.keep = [
-            torch.tensor(found.keep, dtype=torch.float32, device=device) for found in course.budgets
-        ]
+def _at_least(checked: Budget | None, learnt: Budget | None) -> Budget | None:
+    if checked is None or learnt is None:
+        return checked
+    return checked._replace(keep=tuple(map(max, checked.keep, learnt.keep)))

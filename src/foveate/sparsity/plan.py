@@ -1,68 +1,101 @@
-"""What one block's self-attention does in one forward pass, and the code that does it."""
+"""How a model's code, compiled or not, reaches a visit.
 
-from typing import NamedTuple
+A block sees only a ticket: a number in a tensor, which opaque operators exchange for the visit.
+All blocks and steps thus share one dense graph and one sparse graph, whatever was decided.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from foveate.ops.attention import autocast_inputs
 from foveate.ops.dense import dense_attention
-from foveate.ops.order import Grid, layout_of
-from foveate.ops.selection import keep_for_mass, select
-from foveate.ops.sparse import attend
-from foveate.sparsity.probe import probe
+from foveate.ops.reference import wide
+from foveate.sparsity.visit import Visit
 
-
-class Check(NamedTuple):
-    """The arguments of `probe`."""
-
-    ladder: tuple[float, ...]
-    turn: Tensor
-    squares: Tensor
+_VISITS: WeakValueDictionary[int, Visit] = WeakValueDictionary()
+_NUMBERS = itertools.count()
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 class Plan(NamedTuple):
-    """Whatever differs between blocks or steps is a tensor, so that they share compiled code.
+    """Without a ticket, plain dense attention. With a `sink`, dense attention that is watched."""
 
-    Attributes:
-        keep: each head's share of keys `[heads]`, or None for dense attention.
-        mass: raises `keep` to hold this share of the mass. The mean share is written to `kept`.
-    """
+    ticket: Tensor | None = None
+    sink: Tensor | None = None
 
-    grid: Grid
-    tail: bool
-    backend: str
-    keep: Tensor | None = None
-    mass: float | None = None
-    kept: Tensor | None = None
-    check: Check | None = None
 
-    def repeated(self) -> "Plan":
-        """The plan for running the same pass again, which needs no second check."""
-        if self.check is None:
-            return self
-        return self._replace(check=self.check._replace(turn=torch.full_like(self.check.turn, -1)))
+def plan_for(visit: Visit, device: torch.device) -> Plan:
+    number = next(_NUMBERS)
+    _VISITS[number] = visit
+    ticket = torch.tensor([number], device="cpu")
+    ticket.visit = visit  # type: ignore[attr-defined]  # lives as long as a graph holds its ticket
+    return Plan(ticket, torch.empty(1, device=device) if visit.keep is None else None)
 
 
 def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Self-attention over `[batch, tokens, heads, head_dim]`."""
     q, k, v = autocast_inputs(q, k, v)
-    if plan.keep is None and plan.check is None:
-        return dense_attention(q, k, v)
-    layout = layout_of(plan.grid, q.device)
-    if (check := plan.check) is not None:
-        inputs = q.detach(), k.detach(), v.detach()
-        probe(
-            *inputs, layout.keys, check.ladder, plan.tail, plan.backend, check.turn, check.squares
-        )
-    if plan.keep is None:
-        return dense_attention(q, k, v)
-    keep = plan.keep.to(q.device)
-    if plan.mass is not None and plan.kept is not None:
-        mass = keep.new_full((), plan.mass)
-        keep = torch.maximum(
-            keep, keep_for_mass(q.detach(), k.detach(), layout.keys, k.shape[1], mass)
-        )
-        plan.kept.copy_(keep.mean())
-    selection = select(q, k, layout, keep[..., None], plan.backend)
-    return attend(q, k, v, selection, layout, plan.tail, plan.backend).out
+    if plan.ticket is not None and plan.sink is None:
+        return _forward(q, k, v, plan.ticket)[0]
+    if plan.ticket is not None:
+        _observe(q.detach(), k.detach(), v.detach(), plan.ticket, plan.sink)
+    return dense_attention(q, k, v)
+
+
+@torch.library.custom_op("foveate::observe", mutates_args=("sink",), tags=_TAGS)
+def _observe(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor, sink: Tensor) -> None:
+    """It claims to write to `sink`, or else the compiler would drop it."""
+    _VISITS[int(ticket)].observe(q, k, v)
+
+
+@_observe.register_fake
+def _(*_: Any) -> None:
+    return None
+
+
+@torch.library.custom_op("foveate::visit", mutates_args=(), tags=_TAGS)
+def _forward(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    with torch.no_grad():
+        return _VISITS[int(ticket)].forward(q, k, v)
+
+
+@_forward.register_fake
+def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    lse = wide(q.new_empty(q.shape[:3]))
+    return q.new_empty(q.shape), lse, torch.empty_like(lse)
+
+
+@torch.library.custom_op("foveate::visit_backward", mutates_args=(), tags=_TAGS)
+def _backward(
+    d_out: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    peak: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    ticket: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _VISITS[int(ticket)].backward(d_out, out, lse, peak, q, k, v)
+
+
+@_backward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = arguments[4:7]
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output, *inputs)
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _gradients(ctx: Any, d_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(d_out, *ctx.saved_tensors), None
+
+
+_forward.register_autograd(_gradients, setup_context=_save)

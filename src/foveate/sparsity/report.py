@@ -2,6 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +17,11 @@ class BlockReport:
         dense_calls: calls that ran dense, counted by the reason.
         keep: the mean share of keys in the sparse calls, or None if there were none.
         error: the largest relative error that a check accepted, or None if it accepted none.
+        sparsity: for each head, the share of keys beyond those that hold 90% of a query's mass.
+            It and `recall` are moving averages from training, and None without it.
+        recall: the mass of the selected keys, as a share of the best possible for their groups.
+        stage: with learned predictors, 1 until they are ready and then 2.
+        group: the queries that share one selection.
     """
 
     name: str
@@ -22,6 +29,10 @@ class BlockReport:
     dense_calls: dict[str, int]
     keep: float | None
     error: float | None
+    sparsity: tuple[float, ...] | None
+    recall: float | None
+    stage: int | None
+    group: int
 
 
 @dataclass(frozen=True)
@@ -52,18 +63,25 @@ class Report:
             return "Foveate: no attention has run yet"
         backends = f" ({', '.join(self.backends)})" if self.backends else ""
         width = max(len(block.name) for block in self.blocks)
+        trained = any(block.sparsity for block in self.blocks)
+        learnt = "  sparsity  recall  stage  group" if trained else ""
         lines = [
             f"Foveate: {self.sparse_calls} of {calls} attention calls ran sparse{backends}; "
             f"{self.keep:.1%} of all keys were attended exactly",
-            f"{'block':<{width}}  sparse   keep      error  dense, and why",
+            f"{'block':<{width}}  sparse   keep      error{learnt}  dense, and why",
         ]
         for block in self.blocks:
             keep = "-" if block.keep is None else f"{block.keep:.1%}"
             error = "unchecked" if block.sparse_calls else "-"
             error = error if block.error is None else f"{block.error:.3f}"
             dense = "; ".join(f"{count} {why}" for why, count in block.dense_calls.items()) or "0"
+            if trained:
+                sparsity = f"{fmean(block.sparsity):.1%}" if block.sparsity else "-"
+                recall = "-" if block.recall is None else f"{block.recall:.1%}"
+                learnt = f"  {sparsity:>8}  {recall:>6}  {block.stage or '-':>5}  {block.group:>5}"
             lines.append(
-                f"{block.name:<{width}}  {block.sparse_calls:>6}  {keep:>5}  {error:>9}  {dense}"
+                f"{block.name:<{width}}  {block.sparse_calls:>6}  {keep:>5}  {error:>9}{learnt}  "
+                f"{dense}"
             )
         return "\n".join(lines)
 
@@ -78,6 +96,7 @@ class Tally:
     keep_sum: float | Tensor = 0.0
     error: float | None = None
 
-    def report(self) -> BlockReport:
+    def report(self, **learnt: Any) -> BlockReport:
         keep = float(self.keep_sum) / self.sparse_calls if self.sparse_calls else None
-        return BlockReport(self.name, self.sparse_calls, dict(self.dense_calls), keep, self.error)
+        calls = self.sparse_calls, dict(self.dense_calls)
+        return BlockReport(self.name, *calls, keep, self.error, **learnt)

@@ -1,44 +1,112 @@
-"""A step's batch. It depends on the seed and the step alone, so a resumed run sees the same."""
+"""Which windows each step trains on, and their noise.
 
+A step's windows all come from one bucket, so that ranks finish together. They are numbered across
+ranks and accumulation, so a step is the same however it is divided.
+"""
+
+import functools
 import random
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from foveate.data.manifest import Clip
-from foveate.data.text import encode_text
+from foveate import ranks
+from foveate.data.cache import Item, load
+from foveate.data.clips import Bucket
+from foveate.data.encoders import Latents
+from foveate.models import wan_parts
+from foveate.runs import Settings
+from foveate.train.step import Batch
 
-_UNCAPTIONED = 0.1  # guidance needs a model that also works without a caption
+Cursors = dict[str, int]
+"""How many windows each bucket has given so far."""
 
 
-class Batch(NamedTuple):
-    clean: Tensor
-    noise: Tensor
-    level: Tensor
+class Window(NamedTuple):
+    """`normal` is a draw of the standard normal, from which the noise level follows."""
+
+    latents: Tensor
     text: Tensor
+    normal: float
+    seed: int
+
+
+class Draw(NamedTuple):
+    """This rank's windows for `step`, and the cursors after it."""
+
+    step: int
+    windows: list[Window]
+    cursors: Cursors
+
+
+def to_batch(windows: Sequence[Window], settings: Settings, device: torch.device) -> Batch:
+    def send(x: Tensor) -> Tensor:
+        return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
+
+    clean = send(torch.stack([window.latents for window in windows])).float()
+    noise, generator = torch.empty_like(clean), torch.Generator(device)
+    for part, window in zip(noise, windows, strict=True):
+        part.normal_(generator=generator.manual_seed(window.seed))
+    normal = torch.tensor([window.normal for window in windows])
+    level = wan_parts.noise_levels(normal, settings.shift, settings.spread)
+    return Batch(clean, noise, send(level), send(torch.stack([w.text for w in windows])).float())
 
 
 class Batches:
-    def __init__(self, clips: list[tuple[Clip, Tensor]], seed: int, device: torch.device) -> None:
-        self.clips = [(encode_text(clip.caption), latents) for clip, latents in clips]
-        self.seed, self.device = seed, device
+    def __init__(
+        self, items: list[Item], uncaptioned: Path, latents: Latents, settings: Settings
+    ) -> None:
+        self.buckets: dict[Bucket, list[Item]] = defaultdict(list)
+        for item in items:
+            self.buckets[item.bucket].append(item)
+        self.uncaptioned, self.latents, self.settings = uncaptioned, latents, settings
+        self._shuffled = functools.lru_cache(2 * len(self.buckets))(self._shuffle)
 
-    def draw(self, step: int, size: int, frames: int) -> Batch:
-        dice = random.Random(f"{self.seed}/{step}")
-        windows, texts = [], []
-        for text, latents in dice.choices(self.clips, k=size):
-            windows.append(latents.narrow(1, dice.randint(0, latents.shape[1] - frames), frames))
-            texts.append(text * (dice.random() >= _UNCAPTIONED))
-        clean, text = self._send(windows).float(), self._send(texts)
-        generator = torch.Generator(self.device).manual_seed(dice.getrandbits(63))
-        noise = torch.randn(clean.shape, generator=generator, device=self.device)
-        # Mostly high noise, where the layout of a scene is decided.
-        level = (1.5 + 1.2 * torch.randn(size, generator=generator, device=self.device)).sigmoid()
-        return Batch(clean, noise, level, text)
+    def _shuffle(self, bucket: Bucket, epoch: int) -> list[Item]:
+        items = self.buckets[bucket]
+        return random.Random(f"{self.settings.seed}/{bucket}/{epoch}").sample(items, len(items))
 
-    def _send(self, tensors: list[Tensor]) -> Tensor:
-        stacked = torch.stack(tensors)
-        if self.device.type == "cuda":
-            stacked = stacked.pin_memory()
-        return stacked.to(self.device, non_blocking=True)
+    def size(self, step: int) -> int:
+        """The windows that go through the model at once."""
+        short = self.settings.short
+        return short.batch if step <= short.steps else self.settings.batch
+
+    def draw(self, step: int, cursors: Cursors) -> Draw:
+        settings, sizes = self.settings, [len(items) for items in self.buckets.values()]
+        (bucket,) = random.Random(f"{settings.seed}/{step}").choices(list(self.buckets), sizes)
+        frames = bucket.frames
+        if step <= settings.short.steps:
+            frames = min(frames, settings.short.frames)
+        length = self.latents.shape(frames, *bucket[1:])[1]
+        each, first = self.size(step) * settings.accumulate, cursors.get(str(bucket), 0)
+        windows = []
+        for number in range(ranks.rank() * each, (ranks.rank() + 1) * each):
+            epoch, place = divmod(first + number, len(self.buckets[bucket]))
+            item = self._shuffled(bucket, epoch)[place]
+            dice, latents = random.Random(f"{settings.seed}/{step}/{number}"), load(item.latents)
+            # A VAE that compresses time encodes its first frame apart, so windows start there.
+            start = dice.randint(0, latents.shape[1] - length) if self.latents.in_time == 1 else 0
+            text = load(self.uncaptioned if dice.random() < settings.uncaptioned else item.text)
+            window = latents.narrow(1, start, length).clone()
+            windows.append(Window(window, text, dice.gauss(), dice.getrandbits(63)))
+        return Draw(step, windows, {**cursors, str(bucket): first + each * ranks.count()})
+
+    def draws(self, done: int, cursors: Cursors) -> Iterator[Draw]:
+        """Those of the steps after `done`. Each is read from disk while the last one trains."""
+        with ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(self.draw, done + 1, cursors)
+            for step in range(done + 1, self.settings.steps + 1):
+                drawn = coming.result()
+                if step < self.settings.steps:
+                    coming = reader.submit(self.draw, step + 1, drawn.cursors)
+                yield drawn
+
+    def split(self, drawn: Draw, device: torch.device) -> list[Batch]:
+        size, windows = self.size(drawn.step), drawn.windows
+        starts = range(0, len(windows), size)
+        return [to_batch(windows[at : at + size], self.settings, device) for at in starts]

@@ -1,32 +1,113 @@
-"""Weights, optimiser state and the step, in one file that is replaced whole."""
+"""Distributed checkpoints. A folder takes its name only once every rank's part is on the disk."""
 
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
 
-from foveate.files import read_tensors, write_tensors
+from foveate import files, ranks, runs
+from foveate.models.handle import Handle
+from foveate.train.batches import Cursors
+from foveate.train.step import trainable
 
 _FORMAT = "foveate-checkpoint", 1
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_PROGRESS = "progress.json"
+_SHARDS = "shards"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def save(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
-    tensors = {"step": torch.tensor(step)}
-    for name, weight in model.named_parameters():
-        tensors[f"weight/{name}"] = weight
+class Progress(NamedTuple):
+    step: int
+    cursors: Cursors
+
+
+def _all(run: Path) -> list[Path]:
+    found = (run / runs.CHECKPOINTS).glob("step-*")
+    return sorted((f for f in found if f.name[5:].isdecimal()), key=lambda f: int(f.name[5:]))
+
+
+def latest(run: Path) -> Path | None:
+    return next(reversed(_all(run)), None)
+
+
+def read_progress(folder: Path) -> Progress:
+    stored = files.read_json(folder / _PROGRESS, *_FORMAT)
+    return Progress(stored["step"], stored["cursors"])
+
+
+def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Frozen weights are left out: they are the base model's."""
+    tensors = {}
+    for name, weight in trainable(model).items():
+        tensors[f"weight/{name}"] = weight.detach()
         tensors |= {f"{moment}/{name}": optimizer.state[weight][moment] for moment in _MOMENTS}
-    write_tensors(path, *_FORMAT, tensors)
+    return tensors
 
 
-def load(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    """Restore what `save` wrote, and return the number of steps taken."""
-    tensors = read_tensors(path, *_FORMAT)
-    names = [name for name, _ in model.named_parameters()]
-    expected = {"step"} | {f"{part}/{name}" for name in names for part in ("weight", *_MOMENTS)}
-    if odd := sorted(expected ^ tensors.keys()):
-        raise ValueError(f"{path} does not fit the run's model; the first difference is {odd[0]}")
-    model.load_state_dict({name: tensors[f"weight/{name}"] for name in names})
-    state = [{moment: tensors[f"{moment}/{name}"] for moment in _MOMENTS} for name in names]
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": dict(enumerate(state))})
-    return int(tensors["step"])
+@contextmanager
+def _plainly(failure: type[Exception], what: str) -> Iterator[None]:
+    """Turns the tracebacks of all ranks into one line."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except dcp.CheckpointException as error:
+        raise failure(f"{what}: {next(iter(error.failures.values()))[0]}") from None
+
+
+def save(
+    run: Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    handle: Handle,
+    progress: Progress,
+    kept: int,
+) -> None:
+    tensors = _tensors(model, optimizer)
+    parts = [x.to_local() if hasattr(x, "to_local") else x for x in tensors.values()]
+    if ranks.tally(not nn.utils.get_total_norm(parts).isfinite())[0]:
+        raise FloatingPointError(
+            f"the weights are not finite at step {progress.step}; the last checkpoint is untouched"
+        )
+    folder = run / runs.CHECKPOINTS / f"step-{progress.step}"
+    draft = folder.with_name(files.partial_name(folder.name))
+
+    def commit() -> None:
+        handle.save(draft)
+        files.write_json(draft / _PROGRESS, *_FORMAT, progress._asdict())
+        for path in (*draft.glob(f"{_SHARDS}"), draft):
+            files.flush(path)
+        draft.rename(folder)
+        files.flush(folder.parent)
+        for old in _all(run)[:-kept]:
+            shutil.rmtree(old.rename(old.with_name(files.partial_name(old.name))))
+
+    try:
+        if tensors:
+            # PyTorch's default writer would make a pickle. This one also syncs its files.
+            writer: Any = dcp.HuggingFaceStorageWriter(str(draft / _SHARDS), save_distributed=True)
+            with _plainly(OSError, f"could not write {folder}; the last checkpoint is untouched"):
+                dcp.save(tensors, storage_writer=writer)
+        ranks.first(commit)
+    finally:
+        if ranks.rank() == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def load(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
+    """Restore the weights and the optimiser, on any number of ranks."""
+    for weight in trainable(model).values():
+        moments = {moment: torch.zeros_like(weight) for moment in _MOMENTS}
+        optimizer.state[weight] = {
+            **moments,
+            "step": torch.tensor(float(step), device=weight.device),
+        }
+    if tensors := _tensors(model, optimizer):
+        with _plainly(ValueError, f"{folder} is damaged; delete it to resume from the one before"):
+            dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder / _SHARDS)))

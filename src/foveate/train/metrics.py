@@ -1,44 +1,45 @@
-"""The loss and the speed of training, a JSON line every few steps."""
+"""A run's figures, as JSON lines and for TensorBoard."""
 
 import json
-import math
-import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from foveate import runs
 from foveate.files import write_text
+
+_VERSION = 1
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """The lines so far. A last one that a crash cut short is left out."""
     text = path.read_text(encoding="utf-8") if path.exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1]]
+    try:
+        return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}); mend or delete it") from None
 
 
 class Metrics:
-    def __init__(self, path: Path, step: int) -> None:
-        """Continue the log from `step`. Later lines belong to steps that will be taken again."""
-        kept = [line for line in read_metrics(path) if line["step"] <= step]
-        write_text(path, "".join(json.dumps(line) + "\n" for line in kept))
-        self.path, self.since = path, time.perf_counter()
-        self.losses: list[Tensor] = []
+    def __init__(self, run: Path, step: int) -> None:
+        """Continue the logs from `step`. Later lines belong to steps that will be taken again."""
+        from torch.utils.tensorboard import SummaryWriter
 
-    def add(self, loss: Tensor) -> None:
-        self.losses.append(loss.detach())
+        self.path = run / runs.METRICS
+        kept = [line for line in read_metrics(self.path) if line["step"] <= step]
+        write_text(self.path, "".join(json.dumps(line) + "\n" for line in kept))
+        self.board = SummaryWriter(str(run / runs.TENSORBOARD), purge_step=step + 1)
 
-    def write(self, step: int, tokens: int, attention: str) -> float:
-        """Log and return the mean loss since the last line. It waits for the GPU."""
-        loss, now = float(torch.stack(self.losses).mean()), time.perf_counter()
-        if not math.isfinite(loss):
-            raise FloatingPointError(
-                f"the loss is {loss} at step {step}; the last checkpoint is untouched"
-            )
-        seconds = (now - self.since) / len(self.losses)
-        line = {"version": 1, "step": step, "loss": loss, "seconds_per_step": seconds}
+    def write(self, step: int, figures: dict[str, Any]) -> None:
+        """A list has an entry for each block, whose mean over heads TensorBoard shows."""
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({**line, "tokens": tokens, "attention": attention}) + "\n")
-        self.losses, self.since = [], now
-        return loss
+            file.write(json.dumps({"version": _VERSION, "step": step, **figures}) + "\n")
+        for name, value in figures.items():
+            for block, entry in enumerate(value if isinstance(value, list) else [value]):
+                tag = f"{name}/block {block}" if isinstance(value, list) else name
+                entry = fmean(entry) if isinstance(entry, tuple) else entry
+                if isinstance(entry, (int, float)):
+                    self.board.add_scalar(tag, entry, step)
+
+    def close(self) -> None:
+        self.board.close()

@@ -1,12 +1,8 @@
-"""Models to train from scratch: configurations of Wan, each with a schedule that suits it."""
+"""Models to train from scratch: configurations of Wan, each with settings that suit it."""
 
 from typing import Any, NamedTuple
 
 import torch
-
-from foveate.data import codec, text
-from foveate.models import wan
-from foveate.runs import Schedule
 
 
 class Preset(NamedTuple):
@@ -14,37 +10,61 @@ class Preset(NamedTuple):
     heads: int
     head_dim: int
     ffn_dim: int
-    schedule: Schedule
+    settings: dict[str, Any]
 
-    def build(self) -> Any:
-        return wan.TRANSFORMER(
-            num_layers=self.blocks,
-            num_attention_heads=self.heads,
-            attention_head_dim=self.head_dim,
-            ffn_dim=self.ffn_dim,
-            in_channels=codec.CHANNELS,
-            out_channels=codec.CHANNELS,
-            text_dim=text.WIDTH,
-        )
+    def config(self, channels: int, text_width: int) -> dict[str, int]:
+        return {
+            "num_layers": self.blocks,
+            "num_attention_heads": self.heads,
+            "attention_head_dim": self.head_dim,
+            "ffn_dim": self.ffn_dim,
+            "in_channels": channels,
+            "out_channels": channels,
+            "text_dim": text_width,
+        }
 
+
+def _settings(steps: int, rate: float, checkpointing: bool, **data: Any) -> dict[str, Any]:
+    # Mostly high noise, where the layout of a scene is decided.
+    noise = {"shift": 4.5, "spread": 1.2}
+    rest = {"steps": steps, "learning_rate": rate, "checkpointing": checkpointing}
+    return {**noise, **rest, "data": data}
+
+
+_LARGE = _settings(
+    100_000, 1e-4, True, sizes=[(480, 832), (832, 480), (624, 624)], frames=[17, 33], fps=16
+)
 
 PRESETS = {
     # 512 tokens, for a CPU.
-    "tiny": Preset(3, 2, 64, 256, Schedule(
-        height=64, width=128, frames=16, clip_frames=24, fps=12, batch=1, steps=1400,
-        short_frames=1, short_batch=12, short_steps=1120, learning_rate=2e-3,
+    "tiny": Preset(3, 2, 64, 256, _settings(
+        1400, 2e-3, False, sizes=[(64, 128)], frames=[8, 16], clip_frames=24
     )),
     # 16,384 tokens, for a GPU.
-    "small": Preset(6, 4, 128, 1536, Schedule(
-        height=256, width=512, frames=32, clip_frames=48, fps=16, batch=1, steps=3600,
-        short_frames=4, short_batch=8, short_steps=2400, learning_rate=8e-4,
+    "small": Preset(6, 4, 128, 1536, _settings(
+        3600, 8e-4, False, sizes=[(256, 512)], frames=[16, 32], clip_frames=48
     )),
+    # DSV's blocks and heads, with feed-forward widths that give its counts of parameters.
+    "0.8B": Preset(28, 12, 96, 7680, _LARGE),
+    "2.7B": Preset(32, 16, 128, 12288, _LARGE),
+    "30B": Preset(42, 24, 256, 32768, _LARGE),
 }  # fmt: skip
 
+_SHORT = {"tiny": (0.8, 1, 12), "small": (2 / 3, 4, 8)}
 
-def find_preset(name: str | None, device: torch.device) -> str:
-    if name is None:
-        return "small" if device.type == "cuda" else "tiny"
-    if name not in PRESETS:
-        raise ValueError(f"unknown model {name!r}; the presets are {', '.join(PRESETS)}")
-    return name
+
+def default_preset(device: torch.device) -> str:
+    return "small" if device.type == "cuda" else "tiny"
+
+
+def hurried(preset: str, steps: int | None) -> dict[str, Any]:
+    """Settings that get scenes out of `tiny` or `small` in minutes: short windows, and a decay."""
+    steps = steps or PRESETS[preset].settings["steps"]
+    share, frames, batch = _SHORT[preset]
+    return {
+        "model": preset,
+        "steps": steps,
+        "decay_steps": steps // 3,
+        "short": {"steps": int(share * steps), "frames": frames, "batch": batch},
+        "log": {"validate_every": 0, "sample_every": 0},
+    }

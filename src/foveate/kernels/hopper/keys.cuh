@@ -2,9 +2,12 @@
 
 constexpr int GROUP = 128;
 constexpr float LN2 = 0.6931471805599453f;
-constexpr float SOFTMAX_SCALE = DIM == 64 ? 0.125f : 0.08838834764831845f;
+constexpr double INVERSE_ROOT =
+    DIM == 32 ? 0.1767766952966369 : DIM == 64 ? 0.125 : 0.08838834764831845;
+constexpr float SOFTMAX_SCALE = INVERSE_ROOT;
 // From q·k to a logit in log2 units, rounded once as the Triton kernels round it.
-constexpr float SCALE = 1.4426950408889634 * (DIM == 64 ? 0.125 : 0.08838834764831845);
+constexpr float SCALE = 1.4426950408889634 * INVERSE_ROOT;
+constexpr int PANELS = (DIM + 63) / 64;  // of 64 columns, in shared memory; 32 leave half unused
 
 // One head of one sample.
 struct Rows {
@@ -147,9 +150,10 @@ struct Gather {
   INLINE void copy(u32 tile, Rows from) const {
     const int first = (threadIdx.x >> 5 & 3) * (ROWS / 4) + (threadIdx.x >> 3 & 3);
     const u32 to = tile + swizzled<ROWS>(first, threadIdx.x & 7);
+    if ((threadIdx.x & 7) >= DIM / 8) return;
     from.data += (threadIdx.x & 7) * 16;
     UNROLL for (int i = 0; i < ROWS / 16; ++i)
-      UNROLL for (int panel = 0; panel < DIM / 64; ++panel)
+      UNROLL for (int panel = 0; panel < PANELS; ++panel)
         copy16((to ^ (i & 1) << 6) + (4 * i + panel * ROWS) * 128, from[rows[i]] + panel * 128);
   }
 };

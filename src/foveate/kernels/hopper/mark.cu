@@ -18,7 +18,7 @@ struct Marking {
 };
 
 struct alignas(1024) Memory {
-  char tiles[SLOTS][TILE * DIM * 2];
+  char tiles[SLOTS][TILE * PANELS * 128];
   Barrier full[SLOTS], empty[SLOTS];
 };
 static_assert(sizeof(Memory) <= SHARED_BYTES);

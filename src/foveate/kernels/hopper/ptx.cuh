@@ -1,4 +1,4 @@
-// Hopper's instructions, wrapped. The compiler is given DIM (64 or 128) and BF16 (0 or 1).
+// Hopper's instructions, wrapped. The compiler is given DIM (64 or 128; for marking, 32 too) and BF16 (0 or 1).
 //
 // A tile in shared memory is a row of panels, each 64 values wide, with the 128-byte swizzle that
 // wgmma reads. In an accumulator, value 4j + 2r + c of a lane is row lane/4 + 8r of its warp's 16,

@@ -1,0 +1,42 @@
+"""DSV's baseline: each group of queries attends to a fixed 3D window around itself."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate.kernels import GROUP
+from foveate.models.handle import Handle, apply
+from foveate.ops.bits import pack
+from foveate.ops.order import Grid, Layout, layout_of
+from foveate.sparsity.config import Config
+from foveate.sparsity.selector import Selector
+
+
+@functools.lru_cache(maxsize=8)
+def window(grid: Grid, keep: float, device: torch.device) -> Tensor:
+    """`[groups, words]`: a box with `keep` of the video, of its shape, and inside it."""
+    order = layout_of(grid, device).keys
+    real, sides = order >= 0, torch.tensor(grid, device=device)
+    place = (torch.stack(torch.unravel_index(order.clamp(min=0), grid), 1) + 0.5) / sides
+    counts = real.view(-1, GROUP).sum(1, keepdim=True)
+    middle = (place * real[:, None]).view(-1, GROUP, 3).sum(1) / counts
+    half = keep ** (1 / 3) / 2
+    away = torch.cdist(middle.clamp(half, 1 - half), place, torch.inf).masked_fill(~real, torch.inf)
+    nearest = away.argsort(stable=True)[:, : max(1, round(keep * int(real.sum())))]
+    return pack(torch.zeros_like(away, dtype=torch.bool).scatter_(1, nearest, True))
+
+
+def attach_windows(model: Any, config: Config) -> Handle:
+    """`apply`, with windows in the place of selection."""
+    handle = apply(model, config)
+    (patch,) = handle._patches.values()
+
+    class Windows(Selector):
+        def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+            chosen = window(patch.now.grid, config.keep, q.device)
+            return chosen.expand(q.shape[0], q.shape[2], -1, -1).contiguous()
+
+    patch.dispatcher.learner.untrained = Windows(config.backend)
+    return handle

@@ -1,0 +1,107 @@
+"""Latents and text embeddings on disk, named by what they were made from.
+
+A changed clip, caption, size or encoder gives another name, so no entry is ever stale.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from foveate import files
+from foveate.data.clips import Bucket, Piece, shared_out
+from foveate.data.encoders import Encoder
+from foveate.data.manifest import Clip
+from foveate.data.video import Facts, inspect_video
+
+_NOTE = "foveate-clip", 1
+_ENTRY = "foveate-cache", 1
+
+
+class Item(NamedTuple):
+    """A piece of a clip, encoded."""
+
+    bucket: Bucket
+    latents: Path
+    text: Path
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def load(entry: Path) -> Tensor:
+    return files.read_tensors(entry, *_ENTRY)["value"]
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _path(self, name: str, suffix: str) -> Path:
+        return self.folder / name[:2] / (name + suffix)
+
+    def _noted(self, clip: Path, question: object, answer: Callable[[], Any]) -> Any:
+        """`answer()`, or what it gave before if the file has not been touched since."""
+        try:
+            stat = clip.stat()
+        except OSError as error:
+            raise ValueError(error.strerror) from None
+        marks = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        path = self._path(_digest(str(clip.resolve()), marks, question), ".json")
+        try:
+            return files.read_json(path, *_NOTE)["answer"]
+        except (FileNotFoundError, ValueError, KeyError):
+            files.write_json(path, *_NOTE, {"answer": (found := answer())})
+            return found
+
+    def inspect(self, clip: Path, most: int, fps: float | None) -> Facts:
+        return Facts(*self._noted(clip, (most, fps), lambda: inspect_video(clip, most, fps)))
+
+    def _content(self, clip: Path) -> str:
+        def digest() -> str:
+            with clip.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+
+        return self._noted(clip, "sha256", digest)
+
+    def _filled(self, name: str, make: Callable[[], Tensor]) -> Path:
+        path = self._path(name, ".safetensors")
+        try:
+            files.read_metadata(path, *_ENTRY)
+        except (FileNotFoundError, ValueError):
+            files.write_tensors(path, *_ENTRY, {"value": make()})
+        return path
+
+    def marks(self, clips: list[Clip]) -> list[str]:
+        """A short digest of each clip's bytes and caption."""
+        return shared_out(
+            "Checking clips", clips, lambda c: _digest(self._content(c.path), c.caption)[:12]
+        )
+
+    def texts(self, encoder: Encoder, captions: Iterable[str]) -> dict[str, Path]:
+        def embed(caption: str) -> Path:
+            name = _digest(encoder.fingerprint, caption)
+            return self._filled(name, lambda: encoder.embed(caption))
+
+        distinct = list(dict.fromkeys(captions))
+        entries = shared_out("Encoding captions", distinct, embed)
+        encoder.release()
+        return dict(zip(distinct, entries, strict=True))
+
+    def items(
+        self, encoder: Encoder, pieces: list[Piece], fps: float | None, texts: dict[str, Path]
+    ) -> list[Item]:
+        """An item for each piece. One piece is in memory at a time."""
+
+        def encode(piece: Piece) -> Item:
+            cut = piece.start, piece.frames, piece.bucket[1:], fps
+            name = _digest(encoder.fingerprint, self._content(piece.clip.path), cut)
+            path = self._filled(name, lambda: encoder.encode(piece.read(fps)).half())
+            return Item(piece.bucket, path, texts[piece.clip.caption])
+
+        found = shared_out("Encoding clips", pieces, encode)
+        encoder.release()
+        return found

@@ -1,0 +1,67 @@
+"""How one block chooses its keys: by which scores, and for groups of what size."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from foveate.kernels import GROUP
+from foveate.ops.order import Layout
+from foveate.ops.selection import select
+from foveate.sparsity.predictor import project
+
+GROUPS = (GROUP, 2 * GROUP, 4 * GROUP)
+"""The sizes of a group. The kernels pad a smaller one, which costs more than its keys save."""
+
+
+@functools.lru_cache(maxsize=16)
+def _places(span: int, device: torch.device) -> Tensor:
+    # One of every `span` neighbours, and not always the same corner of their cube.
+    place = torch.arange(GROUP, device=device)
+    return place * span + (place + place // 2 + place // 8) % span
+
+
+class Selector(NamedTuple):
+    """`weights` are the block's predictors, if it selects by them. `group` is one of `GROUPS`."""
+
+    backend: str
+    weights: Tensor | None = None
+    group: int = GROUP
+
+    @property
+    def span(self) -> int:
+        """How many of the kernels' groups share a selection."""
+        return self.group // GROUP
+
+    def scoring_rows(self, order: Tensor) -> Tensor:
+        """`[groups, GROUP]`: the queries that score the keys for each group of `order`."""
+        if self.span == 1:
+            return order.view(-1, GROUP)
+        whole = pad(order, (0, -order.shape[0] % self.group), value=-1)
+        return whole.view(-1, self.group)[:, _places(self.span, order.device)]
+
+    def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+        """A selection for each group of `self.group` queries. `keep` is `[..., heads, 1]`."""
+        return self._select(q, k, layout, self.scoring_rows(layout.queries), keep)
+
+    def try_shares(
+        self, q: Tensor, k: Tensor, layout: Layout, groups: Tensor, shares: tuple[float, ...]
+    ) -> Tensor:
+        """What the kernels' `groups` would select: `[batch, heads, shares, groups, words]`."""
+        rows = self.scoring_rows(layout.queries)[groups // self.span].repeat(len(shares), 1)
+        keep = torch.cat([q.new_full(groups.shape, s, dtype=torch.float32) for s in shares])
+        return self._select(q, k, layout, rows, keep).unflatten(2, (len(shares), -1))
+
+    def _select(self, q: Tensor, k: Tensor, layout: Layout, rows: Tensor, keep: Tensor) -> Tensor:
+        if self.weights is not None:
+            q, k = project(q, self.weights[0]), project(k, self.weights[1])
+        return select(q, k, layout._replace(queries=rows.flatten()), keep, self.backend)
+
+    def for_kernels(self, selection: Tensor, layout: Layout) -> Tensor:
+        """`selection`, with a row for each of the kernels' groups."""
+        if self.span == 1:
+            return selection
+        groups = torch.arange(layout.queries.shape[0] // GROUP, device=selection.device)
+        return selection[:, :, groups // self.span]

@@ -1,0 +1,62 @@
+"""Keeps a block's selection from its forward pass to its backward pass."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+OFFLOAD_BYTES = 2**30
+"""A pass whose selections add up to more than this keeps them in host memory."""
+
+
+@functools.cache
+def _copier(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Stash:
+    """`earlier` is the stash that the backward pass will need next, which is fetched ahead."""
+
+    def __init__(self, offload: bool, earlier: "Stash | None") -> None:
+        self.offload, self.earlier = offload, earlier
+        self._held: Tensor | None = None
+        self._away: tuple[Tensor, torch.device] | None = None
+        self._arrived: torch.cuda.Event | None = None
+
+    def put(self, selection: Tensor) -> None:
+        if not (self.offload and selection.is_cuda):
+            self._held = selection
+            return
+        copier = _copier(selection.device)
+        host = torch.empty_like(selection, device="cpu", pin_memory=True)
+        copier.wait_stream(torch.cuda.current_stream(selection.device))
+        with torch.cuda.stream(copier):
+            host.copy_(selection, non_blocking=True)
+        selection.record_stream(copier)
+        self._away = host, selection.device
+
+    def prefetch(self) -> None:
+        if self._away is None:
+            return
+        (host, device), self._away = self._away, None
+        self._held = torch.empty_like(host, device=device)
+        # Waiting also keeps the copy from running blocks ahead of the work that needs it.
+        copier = _copier(device)
+        copier.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(copier):
+            self._held.copy_(host, non_blocking=True)
+        self._held.record_stream(copier)
+        self._arrived = copier.record_event()
+
+    def get(self) -> Tensor | None:
+        self.prefetch()
+        if self._held is None:
+            return None
+        if self._arrived is not None:
+            torch.cuda.current_stream(self._held.device).wait_event(self._arrived)
+        if self.earlier is not None:
+            self.earlier.prefetch()
+        return self._held
+
+    def clear(self) -> None:
+        self._held = self._away = self._arrived = None

@@ -1,0 +1,184 @@
+"""The steps of a run, with its logs and checkpoints."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate import ranks
+from foveate.devices import best_device
+from foveate.models import stored, wan
+from foveate.models.handle import Handle
+from foveate.progress import bar, say
+from foveate.runs import Recipe, Settings
+from foveate.sparsity.config import Config
+from foveate.train import checkpoint, review, weights
+from foveate.train.batches import Batches, Draw
+from foveate.train.checkpoint import Progress
+from foveate.train.corpus import Corpus
+from foveate.train.metrics import Metrics
+from foveate.train.step import make_optimizer, train_step
+
+Attach = Callable[[Any, Config], Handle]
+
+
+class Stopped(Exception):
+    """A signal ended the job, after its checkpoint was written."""
+
+    def __init__(self, step: int, number: int) -> None:
+        super().__init__(f"Stopped and saved at step {step}; the same command resumes")
+        self.status = 128 + number
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[list[int]]:
+    """Yields the signals that arrive. A second Ctrl-C acts at once."""
+    caught: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        # Not under torchrun, which repeats the terminal's signal.
+        if number == signal.SIGINT and caught and not ranks.joined():
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                restore.callback(signal.signal, number, signal.signal(number, note))
+        yield caught
+
+
+def learning_rate(settings: Settings, step: int) -> float:
+    warm = step / settings.warm_up_steps if settings.warm_up_steps else 1.0
+    decay = (settings.steps - step + 1) / settings.decay_steps if settings.decay_steps else 1.0
+    return settings.learning_rate * min(warm, 1.0, decay)
+
+
+def _every(period: int, step: int) -> bool:
+    return period > 0 and step % period == 0
+
+
+class Loop:
+    def __init__(
+        self, run: Path, recipe: Recipe, corpus: Corpus, model: Any, attach: Attach
+    ) -> None:
+        self.run, self.recipe, self.settings = run, recipe, recipe.settings
+        self.corpus, self.model, self.attach = corpus, model, attach
+        self.optimizer = make_optimizer(model, self.settings.weight_decay)
+        self.progress, self.resumed = Progress(0, {}), checkpoint.latest(run)
+        if self.resumed is not None:
+            self.progress = checkpoint.read_progress(self.resumed)
+            checkpoint.load(self.resumed, model, self.optimizer, self.progress.step)
+        self.handle = self._handle()
+        self.metrics: Metrics | None = None
+        self.pending: list[Tensor] = []
+        self.before = self.handle.report()
+        self.logged = self.saved = time.perf_counter()
+
+    def _handle(self) -> Handle:
+        """For the next step, with the state that the run or the model that it began with has."""
+        settings, step = self.settings, self.progress.step
+        if step < min(settings.short.steps, settings.steps):
+            return self.attach(self.model, Config(dispatch="dense"))
+        handle = self.attach(self.model, settings.attention)
+        if step > settings.short.steps and self.resumed is not None:
+            stored.read_config(self.resumed)
+            handle.load_state_dict(stored.read_state(self.resumed))
+        elif self.recipe.base is not None and (Path(settings.model) / stored.NAME).is_file():
+            was, now = stored.read_config(Path(settings.model)), settings.attention
+            if (was.selector, was.rank) == (now.selector, now.rank):
+                handle.load_state_dict(stored.read_state(Path(settings.model)))
+        return handle
+
+    def finish(self) -> None:
+        """Take the steps that are left, and write the model."""
+        settings, device = self.settings, best_device()
+        corpus, done = self.corpus, self.progress.step
+        batches = Batches(corpus.training, corpus.texts[""], corpus.encoder.latents, settings)
+        with ExitStack() as stack:
+            if ranks.rank() == 0 and done < settings.steps:
+                self.metrics = stack.enter_context(closing(Metrics(self.run, done)))
+            caught = stack.enter_context(_signals_deferred())
+            # Each bucket may need a dense graph and a sparse one.
+            stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
+            advance = stack.enter_context(bar("Training", settings.steps, done))
+            for drawn in batches.draws(done, self.progress.cursors):
+                self.optimizer.param_groups[0]["lr"] = learning_rate(settings, drawn.step)
+                split = batches.split(drawn, device)
+                figures = train_step(self.model, self.optimizer, split, settings.max_grad_norm)
+                self.handle.step()
+                self.pending.append(figures)
+                self.progress = Progress(drawn.step, drawn.cursors)
+                advance(self._after(drawn, caught))
+        if self.progress.step > done:
+            say(str(self.handle.report()))
+        weights.export(self.run, self.model, self.handle, settings)
+
+    def _after(self, drawn: Draw, caught: list[int]) -> str | None:
+        """Whatever is due after a step. Returns a note for the progress bar."""
+        settings, log, step = self.settings, self.settings.log, drawn.step
+        overdue = time.perf_counter() - self.saved > log.checkpoint_seconds
+        stop, overdue_anywhere = ranks.tally(len(caught), overdue)
+        last, switch = step == settings.steps, step == settings.short.steps
+        save = stop or overdue_anywhere or last or _every(log.checkpoint_every, step)
+        validate = _every(log.validate_every, step) or (last and log.validate_every > 0)
+        validate = validate and bool(self.corpus.held_out) and not stop
+        note = None
+        if save or validate or switch or _every(log.every, step):
+            note = self._log(drawn, validate)
+        if save:
+            state = self.model, self.optimizer, self.handle, self.progress
+            checkpoint.save(self.run, *state, log.checkpoints_kept)
+            self.saved = time.perf_counter()
+        if stop and not last:
+            raise Stopped(step, caught[0] if caught else signal.SIGTERM)
+        if _every(log.sample_every, step) and not stop:
+            with self.handle.validating():
+                review.write_samples(self.run, step, self.model, self.corpus, self.recipe)
+        if switch:
+            self.handle = self._handle()
+        if not self.pending:
+            self.logged, self.before = time.perf_counter(), self.handle.report()
+        return note
+
+    def _log(self, drawn: Draw, validate: bool) -> str:
+        """Write the means since the last line. It waits for the GPU."""
+        sums = ranks.tally(*torch.stack(self.pending).mean(0).tolist())
+        loss, norm = (each / ranks.count() for each in sums)
+        if not math.isfinite(loss + norm):
+            what = f"loss is {loss}" if not math.isfinite(loss) else f"gradient's norm is {norm}"
+            raise FloatingPointError(
+                f"the {what} at step {drawn.step}; the last checkpoint is untouched"
+            )
+        report, before = self.handle.report(), self.before
+        calls = [each.sparse_calls + each.dense_calls for each in (report, before)]
+        tokens = math.prod(wan.grid_of(self.model, drawn.windows[0].latents[None]))
+        ran_sparse = report.sparse_calls > before.sparse_calls
+        figures: dict[str, Any] = {
+            "loss": loss,
+            "gradient_norm": norm,
+            "learning_rate": learning_rate(self.settings, drawn.step),
+            "seconds_per_step": (time.perf_counter() - self.logged) / len(self.pending),
+            "tokens": tokens,
+            "attention": "+".join(report.backends) if ran_sparse else "dense",
+            "keep": (report.keep * calls[0] - before.keep * calls[1]) / (calls[0] - calls[1]),
+        }
+        for name in ("stage", "recall", "sparsity", "group"):
+            if any(values := [getattr(block, name) for block in report.blocks]):
+                figures[name] = values
+        if validate:
+            with self.handle.validating():
+                figures["validation_loss"] = review.validation_loss(
+                    self.model, self.corpus, self.settings
+                )
+        if self.metrics is not None:
+            self.metrics.write(drawn.step, figures)
+        self.pending = []
+        return f"loss {loss:.3f}, {tokens} tokens, {figures['keep']:.0%} of the keys"

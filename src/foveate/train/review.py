@@ -1,0 +1,60 @@
+"""How a model in training is doing: its loss on held-out windows, and sample videos."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any
+
+import torch
+
+from foveate import ranks, runs
+from foveate.data.cache import Item, load
+from foveate.data.encoders import Latents
+from foveate.data.video import write_video
+from foveate.devices import autocast, best_device
+from foveate.generate.samplers import Sampler
+from foveate.runs import Recipe, Settings
+from foveate.train.batches import Window, to_batch
+from foveate.train.corpus import Corpus
+from foveate.train.step import Batch, loss_of
+
+_SAMPLES = 2
+
+
+def held_out_batches(
+    items: list[Item], latents: Latents, settings: Settings, levels: int
+) -> Iterator[tuple[Batch, bool]]:
+    """This rank's batches, and whether each counts: ranks must take equally many.
+
+    Every window meets `levels` noise levels across training's. The noise is the same in every run.
+    """
+    count, rounds = len(items) * levels, math.ceil(len(items) * levels / ranks.count())
+    for number in range(ranks.rank(), rounds * ranks.count(), ranks.count()):
+        item = items[number % len(items)]
+        clean = load(item.latents)[:, : latents.shape(*item.bucket)[1]]
+        normal = NormalDist().inv_cdf((number % count + 0.5) / count)
+        window = Window(clean, load(item.text), normal, number)
+        yield to_batch([window], settings, best_device()), number < count
+
+
+@torch.no_grad()
+def validation_loss(model: Any, corpus: Corpus, settings: Settings, levels: int = 4) -> float:
+    batches = held_out_batches(corpus.held_out, corpus.encoder.latents, settings, levels)
+    # Uncompiled, since a few passes would not repay another compilation.
+    with torch.compiler.set_stance("force_eager"):
+        total = sum(loss_of(model, batch) * counts for batch, counts in batches)
+    return ranks.tally(float(total))[0] / (len(corpus.held_out) * levels)
+
+
+def write_samples(run: Path, step: int, model: Any, corpus: Corpus, recipe: Recipe) -> None:
+    """Every rank denoises, since each holds a part of the weights. The first one writes."""
+    sampler = Sampler(model, recipe.pipeline, corpus.encoder, recipe)
+    sampler.embed = lambda caption: load(corpus.texts[caption])
+    for number, prompt in enumerate(recipe.settings.log.prompts or corpus.prompts[:_SAMPLES], 1):
+        with torch.compiler.set_stance("force_eager"), autocast(sampler.device):
+            latents = sampler.denoise(sampler.request(prompt=prompt, seed=number), "Sampling")
+        if ranks.rank() == 0:
+            video = corpus.encoder.decode(latents)
+            write_video(run / runs.SAMPLES / f"step-{step}-{number}.mp4", video, sampler.fps)
+    corpus.encoder.release()

@@ -1,0 +1,155 @@
+"""A job's settings: the model's defaults or a run's own, then a TOML file, then flags."""
+
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foveate import runs
+from foveate.data.encoders import Builtin, Pretrained
+from foveate.data.tables import read_text
+from foveate.devices import best_device
+from foveate.models import wan_parts
+from foveate.ops.attention import DEFAULT_KEEP
+from foveate.runs import Model, Recipe, Settings
+from foveate.sparsity.config import is_dense
+from foveate.train.presets import PRESETS, default_preset
+
+Given = dict[str, Any]
+"""Settings as a TOML file holds them, with any left out."""
+
+_RATES = {"full": 1e-5, "lora": 1e-4, "predictors": 0.0}
+# What may change when a run is resumed. A new count of ranks needs a new batch or accumulation.
+_FREE = ("steps", "batch", "accumulate", "checkpointing", "compile", "timeout", "data.cache", "log")
+
+
+class Job(NamedTuple):
+    """`base` and `pipeline` are as in `Recipe`."""
+
+    settings: Settings
+    base: str | None
+    pipeline: str | None
+
+
+def read_toml(path: Path) -> Given:
+    """Paths in it are relative to the file."""
+    try:
+        given = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+    for key in ("model", "encoders"):
+        name = given.get(key)
+        if isinstance(name, str) and name not in PRESETS and (path.parent / name).exists():
+            given[key] = str(path.parent / name)
+    if isinstance(data := given.get("data"), dict) and isinstance(data.get("cache"), str):
+        data["cache"] = str((path.parent / Path(data["cache"]).expanduser()).resolve())
+    return given
+
+
+def merged(base: Given, *others: Given) -> Given:
+    """Later values win, and None counts as left out. `keep` and `mass` replace each other."""
+    result = dict(base)
+    for other in others:
+        if other.get("keep") is not None or other.get("mass") is not None:
+            result |= {name: None for name in ("keep", "mass") if name in result}
+        for name, value in other.items():
+            if isinstance(value, dict):
+                below = result.get(name)
+                result[name] = merged(below if isinstance(below, dict) else {}, value)
+            elif value is not None:
+                result[name] = value
+    return result
+
+
+def _find(name: Any) -> str | Model:
+    """A preset's name, or a trained model."""
+    if not isinstance(name, str):
+        raise ValueError(f"model must be text, not {name!r}")
+    if preset := next((key for key in PRESETS if key.lower() == name.lower()), None):
+        return preset
+    if "/" not in name and not Path(name).exists():
+        raise ValueError(
+            f"unknown model {name!r}; give a run, a folder, a hub id or one of the presets "
+            + ", ".join(PRESETS)
+        )
+    return runs.find_model(name)
+
+
+def _defaults(model: str | Model, tune: str) -> Given:
+    attention = {"keep": DEFAULT_KEEP, "selector": "learned", "dispatch": "sparse"}
+    if isinstance(model, str):
+        return {**PRESETS[model].settings, "attention": attention}
+    steps = 200 if tune == "predictors" else 1000
+    if model.pipeline is not None and tune != "predictors":
+        attention["dispatch"] = "auto"
+    if model.recipe is None:
+        found = wan_parts.training_defaults(model.name) | {"learning_rate": _RATES.get(tune, 0.0)}
+    else:
+        was = model.recipe.settings
+        found = was.model_dump(include={"shift", "spread", "checkpointing", "data"})
+        found["data"]["cache"] = None
+        found["learning_rate"] = 2e-4 if model.pipeline is None else _RATES.get(tune, 0.0)
+    return {**found, "steps": steps, "attention": attention}
+
+
+def new_job(given: Given) -> Job:
+    model = _find(given.get("model") or default_preset(best_device()))
+    name = model if isinstance(model, str) else model.name
+    defaults = _defaults(model, str(given.get("tune") or "full"))
+    settings = Settings.parse(merged(defaults, given, {"model": name}))
+    if isinstance(model, Model):
+        if model.lora is not None:
+            raise ValueError(f"{name} is a LoRA; more --steps extend it, or start from its base")
+        if settings.encoders is not None:
+            raise ValueError("encoders is for presets; a trained model needs its own")
+        job = Job(settings, model.weights, model.pipeline)
+    elif settings.tune != "full":
+        raise ValueError(f"tune={settings.tune!r} needs a trained model, and {name} is a preset")
+    else:
+        job = Job(settings, None, settings.encoders and runs.find_model(settings.encoders).pipeline)
+    _check(job)
+    return job
+
+
+def _check(job: Job) -> None:
+    settings, data = job.settings, job.settings.data
+    if settings.tune == "predictors" and (
+        settings.attention.selector != "learned" or is_dense(settings.attention)
+    ):
+        raise ValueError("tune='predictors' needs selector='learned', and sparse attention")
+    latents = Builtin.latents
+    if job.pipeline is not None:
+        wan_parts.check_trainable(job.pipeline)
+        latents = Pretrained(job.pipeline).latents
+    for frames in (*data.frames, settings.short.frames):
+        for size in data.sizes:
+            latents.check(frames, *size)
+    if latents.in_time > 1 and (data.clip_frames or 0) > min(data.frames):
+        raise ValueError(
+            "data.clip_frames needs the built-in codec: a VAE's latents cannot be cut at any frame"
+        )
+
+
+def _flat(values: Given, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def resumed_job(run: Path, given: Given) -> Job:
+    """The run's own settings. What is given must agree with them, or be free to change."""
+    recipe = Recipe.load(run)
+    stored = recipe.settings.model_dump()
+    if given.get("model") is not None:
+        model = _find(given["model"])
+        given = {**given, "model": model if isinstance(model, str) else model.name}
+    settings = Settings.parse(merged(stored, given))
+    for (name, was), (_, now) in zip(_flat(stored), _flat(settings.model_dump()), strict=True):
+        if was != now and name not in _FREE and name.split(".")[0] not in _FREE:
+            raise ValueError(
+                f"{run} was started with {name}={was}, not {now}; repeat its settings or choose "
+                "another folder"
+            )
+    return Job(settings, recipe.base, recipe.pipeline)

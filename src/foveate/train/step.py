@@ -1,0 +1,64 @@
+"""One training step, as the trainer takes it and as the benchmark times it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from foveate.devices import autocast
+from foveate.models.wan_parts import flow_loss
+
+
+class Batch(NamedTuple):
+    clean: Tensor
+    noise: Tensor
+    level: Tensor
+    text: Tensor
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def make_optimizer(model: nn.Module, decay: float = 0.01) -> torch.optim.Optimizer:
+    """Its rate is zero until it is set. A frozen model gets one with nothing to do."""
+    group = {"params": list(trainable(model).values())}
+    return torch.optim.AdamW([group], 0.0, (0.9, 0.99), weight_decay=decay, fused=True)
+
+
+def whole(x: Tensor) -> Tensor:
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def loss_of(model: nn.Module, batch: Batch) -> Tensor:
+    with autocast(batch.clean.device):
+        return flow_loss(model, *batch)
+
+
+def loss_and_gradients(model: nn.Module, batches: Sequence[Batch]) -> Tensor:
+    """The mean over `batches`, whose gradients are accumulated."""
+    model.zero_grad()
+    losses = []
+    for batch in batches:
+        loss = loss_of(model, batch) / len(batches)
+        if loss.requires_grad:
+            loss.backward()
+        losses.append(loss.detach())
+    return torch.stack(losses).sum()
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batches: Sequence[Batch],
+    max_norm: float = 1.0,
+) -> Tensor:
+    """This rank's loss and the gradient's norm before clipping, without waiting for the GPU."""
+    loss, weights = loss_and_gradients(model, batches), optimizer.param_groups[0]["params"]
+    if not weights:
+        return torch.stack([loss, torch.zeros_like(loss)])
+    norm = whole(nn.utils.clip_grad_norm_(weights, max_norm))
+    optimizer.step()
+    return torch.stack([loss, norm])

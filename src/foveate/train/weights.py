@@ -1,0 +1,99 @@
+"""The model that a job trains: built or loaded, sharded, and written out for diffusers."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from foveate import ranks, runs
+from foveate.data.cache import load
+from foveate.devices import compute_dtype
+from foveate.files import replacing
+from foveate.models import stored, wan, wan_parts
+from foveate.models.handle import Handle
+from foveate.runs import Lora, Settings
+from foveate.sparsity.config import is_dense
+from foveate.train.corpus import Corpus
+from foveate.train.presets import PRESETS
+from foveate.train.settings import Job
+from foveate.train.step import trainable, whole
+
+
+def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
+    """Under torchrun each block is sharded as it arrives, so no GPU ever holds the whole model."""
+    settings, dtype = job.settings, compute_dtype(device)
+    mesh = None
+    if ranks.joined() and settings.tune != "predictors":
+        mesh = init_device_mesh(device.type, (ranks.count(),))
+    # Inputs keep their precision, since the rotary tables and the timestep need float32.
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+
+    def place(block: nn.Module) -> nn.Module:
+        if mesh is not None:
+            fully_shard(block, mesh=mesh, mp_policy=policy)
+        return block
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        if job.base is None:
+            widths = corpus.encoder.latents.channels, load(corpus.texts[""]).shape[-1]
+            model = wan_parts.new_transformer(PRESETS[settings.model].config(*widths), place)
+        else:
+            full = settings.tune == "full"
+            model = wan_parts.load_transformer(job.base, torch.float32 if full else dtype)
+            model.requires_grad_(full)
+            if settings.tune == "lora":
+                _add_lora(model, settings.lora)
+            for block in wan.blocks(model):
+                place(block)
+    if mesh is None:
+        model.to(device)
+    else:
+        fully_shard(model, mesh=mesh, reshard_after_forward=True)
+    if settings.checkpointing:
+        model.enable_gradient_checkpointing()
+    if settings.compile and device.type == "cuda":
+        wan.compile_blocks(model, dynamic=len({item.bucket for item in corpus.training}) > 2)
+    return model.train()
+
+
+def _add_lora(model: Any, lora: Lora) -> None:
+    from peft import LoraConfig
+
+    names = [f".{name}" for name, _ in model.named_modules()]
+    for target in lora.targets:
+        if not any(name.endswith(f".{target}") for name in names):
+            raise ValueError(f"lora.targets names {target}, which the model does not have")
+    alpha: Any = lora.alpha or lora.rank
+    model.add_adapter(LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=list(lora.targets)))
+    for weight in trainable(model).values():
+        weight.data = weight.data.float()
+
+
+def export(run: Path, model: Any, handle: Handle, settings: Settings) -> None:
+    """Write what was trained, and beside it how its attention should run."""
+    weights = {}
+    for name, weight in trainable(model).items():
+        gathered = whole(weight.detach())
+        if ranks.rank() == 0:
+            weights[name] = gathered.cpu()
+
+    def write() -> None:
+        config = handle.config
+        if settings.tune == "predictors":
+            # The model was not trained sparse, so it gets the defaults' protection.
+            config = dataclasses.replace(config, dispatch="auto", keep=None, mass=None)
+        if not is_dense(config):
+            stored.write(run, config, handle.state_dict())
+        if settings.tune == "full":
+            with replacing(run / runs.TRANSFORMER) as draft:
+                wan_parts.save_transformer(model, weights, draft)
+        elif settings.tune == "lora":
+            with replacing(run / runs.LORA) as draft:
+                wan_parts.save_lora(model, weights, draft)
+
+    ranks.first(write)
