@@ -45,3 +45,12 @@ def test_a_spread_sample_is_distinct_and_in_range(count, among, turn):
 def test_a_spread_sample_falls_on_every_phase_of_a_period():
     phases = (spread(4096, 65536, torch.device("cpu")) % 16).bincount(minlength=16)
     assert phases.min() > 200
+
+
+@pytest.mark.parametrize(
+    ("stretch", "sides"), [(1, [8, 4, 4]), (4, [16, 2, 4]), (16, [32, 2, 2]), (0.25, [2, 8, 8])]
+)
+def test_a_stretch_lengthens_groups_in_time(stretch, sides):
+    places = torch.stack(torch.unravel_index(cube_order((32, 16, 16), stretch), (32, 16, 16)), 1)
+    low, high = places.view(-1, 128, 3).aminmax(dim=1)
+    assert (high - low + 1).prod(1).eq(128).all() and (high - low + 1)[0].tolist() == sides

@@ -84,7 +84,7 @@ def test_the_operators_pass_opcheck(backend):
     keep = torch.full((1, 1, 2), 0.3, device=DEVICE)
     torch.library.opcheck(select_op, (q, k, *layout[:2], keep, 36, backend))
     torch.library.opcheck(keep_for_mass, (q, k, layout.keys, 36, keep[0, :, :1]))
-    torch.library.opcheck(torch.ops.foveate.video_order, ((1, 6, 6), 3, DEVICE))
+    torch.library.opcheck(torch.ops.foveate.video_order, ((1, 6, 6), 1.0, 3, DEVICE))
 
 
 def test_changing_a_layout_leaves_the_next_one_intact():

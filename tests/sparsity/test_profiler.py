@@ -28,7 +28,7 @@ def test_a_profile_agrees_with_the_whole_attention_matrix(grid):
     tokens, layout = torch.Size(grid).numel(), layout_of(grid, CPU)
     q, k, v = torch.randn(3, 1, tokens, 2, 16)
     q[:, :, 1] *= 4
-    profile = Profile.of(measure(q, k, v, layout, Selector("auto"), 0.1, True, 0))
+    profile = Profile.of(measure(q, k, v, layout, [layout] * 4, Selector("auto"), 0.1, True, 0))
 
     order = layout.keys[:tokens]
     weights = torch.einsum("qhd,khd->hqk", q[0, order].double() / 4, k[0, order].double()).softmax(

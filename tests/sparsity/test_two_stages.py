@@ -128,6 +128,27 @@ def test_the_group_grows_with_the_overlap(overlap, group, monkeypatch):
     torch.testing.assert_close(got, wans.output_and_gradients(model, given))
 
 
+@pytest.mark.parametrize(("alike_along", "stretch"), [((2,), 16), ((3, 4), 0.25)])
+def test_the_order_stretches_the_way_in_which_tokens_are_alike(alike_along, stretch):
+    model, given = wans.transformer(num_layers=1).requires_grad_(False), wans.inputs((32, 4, 8))
+    for table in model.rope.buffers():
+        table.copy_(table[:1].clone())  # no positions, so that content alone matters
+    video = given["hidden_states"]
+    for axis in alike_along:
+        video = video.narrow(axis, 0, 1).expand_as(video)
+    given["hidden_states"] = video
+    want = model(**given).sample.double()
+    handle, errors = foveate.apply(model, **LEARNED), []
+    for _ in range(5):
+        model(**given)
+        handle.step()
+    assert (handle.report().blocks[0].stretch, handle.report().blocks[0].stage) == (stretch, 2)
+    for order in (handle.state_dict()["order"], torch.tensor(0)):
+        handle.load_state_dict({**handle.state_dict(), "order": order})
+        errors.append(oracle.error(model(**given).sample, want))
+    assert errors[0] < 0.8 * errors[1]
+
+
 def test_each_head_gets_the_keys_that_its_mass_needs():
     model = wide_transformer()
     model.blocks[0].attn1.norm_q.weight.data[:64] = 0

@@ -16,7 +16,7 @@ from foveate.ops.attention import autocast_inputs
 from foveate.ops.order import Grid, layout_of
 from foveate.sparsity import budget, predictor, profiler
 from foveate.sparsity.config import Config
-from foveate.sparsity.profiler import SHARES, Profile
+from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
 from foveate.sparsity.selector import Selector
 from foveate.train.step import Batch, loss_of
 
@@ -41,6 +41,7 @@ def selection_quality(
 ) -> dict[str, dict[str, Any]]:
     """Recall and output error of each block at `keep`, on the q, k and v that `batches` give."""
     weights = handle.state_dict()["predictors"]
+    stretch = handle.report().blocks[0].stretch
     modules = list(wan.self_attentions(model).values())
     seen: dict[str, list[list[Tensor]]] = {
         name: [[] for _ in modules] for name in ("pooled", "learned")
@@ -48,9 +49,15 @@ def selection_quality(
 
     def measure(attn: Any, args: tuple[Any, ...]) -> None:
         q, k, v = autocast_inputs(*wan.project(attn, args[0], args[3]))
-        block, layout = modules.index(attn), layout_of(grid, q.device)
+        block, layout = modules.index(attn), layout_of(grid, q.device, stretch=stretch)
         for name, used in (("pooled", None), ("learned", weights[block].to(q.device))):
-            settings = Selector("auto", used), keep, True, len(seen[name][block])
+            settings = (
+                [layout] * len(STRETCHES),
+                Selector("auto", used),
+                keep,
+                True,
+                len(seen[name][block]),
+            )
             seen[name][block].append(profiler.measure(q, k, v, layout, *settings).cpu())
 
     hooks = [attn.register_forward_pre_hook(measure) for attn in modules]

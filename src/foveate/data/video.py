@@ -35,7 +35,9 @@ def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator[av.Video
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             stream = container.streams.video[0]
-            if max(stream.width, stream.height) > LARGEST_SIDE:
+            if stream.codec_context is None:
+                raise ValueError("its codec is unknown")
+            if max(stream.codec_context.width, stream.codec_context.height) > LARGEST_SIDE:
                 raise ValueError(f"a side is longer than {LARGEST_SIDE} pixels")
             frames: Any = container.decode(stream)
             if fps is not None:
@@ -111,8 +113,8 @@ def write_video(path: Path, video: Tensor, fps: float) -> None:
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate, options={"crf": "16"})
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = video.shape[1:3]
-        stream.pix_fmt = "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = video.shape[1:3]
+        stream.codec_context.pix_fmt = "yuv420p"
         for picture in video.cpu().contiguous().numpy():
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode())

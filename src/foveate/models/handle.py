@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from foveate.sparsity.config import Config, changed
+from foveate.sparsity.profiler import STRETCHES
 from foveate.sparsity.report import Report
 
 if TYPE_CHECKING:
@@ -148,6 +149,8 @@ class Handle:
                 )
             if not state[name].isfinite().all():
                 raise ValueError(f"the state's {name} is not finite")
+            if name.endswith("order") and not 0 <= state[name] < len(STRETCHES):
+                raise ValueError(f"the state's {name} is unknown; upgrade Foveate")
         for prefix, patch in self._patches.items():
             learner = patch.dispatcher.learner
             learner.load({name: state[prefix + name].detach() for name in learner.state})

@@ -28,23 +28,25 @@ class Layout(NamedTuple):
     text_start: int = 0
 
 
-def cube_order(grid: Grid) -> Tensor:
+def cube_order(grid: Grid, stretch: float = 1.0) -> Tensor:
     """Raster indices, ordered so that every aligned run of 2^n tokens is compact in the video.
 
     Each run is halved across its longest side, and of equal sides time goes last, since frames are
     most alike. Sides that are powers of two give exact cubes: 8×4×4 for 128 tokens, 4×4×4 for 64.
-    Other grids give near-cubes, with no padding between them.
+    Other grids give near-cubes, with no padding between them. `stretch` makes runs that many
+    times as long in time as they are wide: at 16, 128 tokens are 32×2×2.
     """
     tokens = math.prod(grid)
     position = torch.arange(tokens, device="cpu")
     coordinates = torch.stack(torch.unravel_index(position, grid), 1)
     order = position
+    weights = torch.tensor([0.999, stretch, stretch], dtype=torch.float64, device="cpu")
     for level in range((tokens - 1).bit_length(), 1, -1):
         run = position >> level
         points = coordinates[order]
         filled = torch.cat([points, points[-1:].expand(-tokens % (1 << level), 3)])
         low, high = filled.view(-1, 1 << level, 3).aminmax(dim=1)
-        axis = (2 * (high - low) + torch.tensor([0, 1, 1], device="cpu")).argmax(1)[run]
+        axis = ((high - low + 1) * (high > low) * weights).argmax(1)[run]
         along = points.gather(1, axis[:, None])[:, 0]
         order = order[(run * max(grid) + along).argsort(stable=True)]
     return order
@@ -69,31 +71,35 @@ def spread(count: int, among: int, device: torch.device, turn: int = 0) -> Tenso
 
 
 @functools.lru_cache(maxsize=64)
-def _cached_order(grid: Grid, start: int, device: torch.device) -> Tensor:
-    return whole_groups(cube_order(grid) + start).to(device)
+def _cached_order(grid: Grid, stretch: float, start: int, device: torch.device) -> Tensor:
+    return whole_groups(cube_order(grid, stretch) + start).to(device)
 
 
 @torch.library.custom_op("foveate::video_order", mutates_args=())
-def video_order(grid: Sequence[int], start: int, device: torch.device) -> Tensor:
+def video_order(grid: Sequence[int], stretch: float, start: int, device: torch.device) -> Tensor:
     """The order of a video whose tokens begin at row `start`."""
-    return _cached_order(tuple(grid), start, device).clone()
+    return _cached_order(tuple(grid), stretch, start, device).clone()
 
 
 @video_order.register_fake
-def _(grid: Sequence[int], start: int, device: torch.device) -> Tensor:
+def _(grid: Sequence[int], stretch: float, start: int, device: torch.device) -> Tensor:
     groups = (math.prod(grid) + GROUP - 1) // GROUP
     return torch.empty(groups * GROUP, dtype=torch.int32, device=device)
 
 
 def layout_of(
-    grid: Grid, device: torch.device, text_mask: Tensor | None = None, text_first: bool = False
+    grid: Grid,
+    device: torch.device,
+    text_mask: Tensor | None = None,
+    text_first: bool = False,
+    stretch: float = 1.0,
 ) -> Layout:
     """The layout of self-attention over a video and its text. Text queries get the last groups."""
     if text_mask is None:
-        order = video_order(grid, 0, device)
+        order = video_order(grid, stretch, 0, device)
         return Layout(order, order)
     text = text_mask.shape[1]
-    order = video_order(grid, text if text_first else 0, device)
+    order = video_order(grid, stretch, text if text_first else 0, device)
     start = 0 if text_first else grid[0] * grid[1] * grid[2]
     text_rows = whole_groups(torch.arange(start, start + text, device=device))
     return Layout(torch.cat([order, text_rows]), order, text_mask, start)

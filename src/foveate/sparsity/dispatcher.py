@@ -16,7 +16,7 @@ from foveate.sparsity import stash, table
 from foveate.sparsity.budget import Budget
 from foveate.sparsity.checks import Checks
 from foveate.sparsity.config import Config, is_dense
-from foveate.sparsity.learner import Learner
+from foveate.sparsity.learner import Layouts, Learner
 from foveate.sparsity.report import BlockReport, Tally
 from foveate.sparsity.selector import Selector
 from foveate.sparsity.visit import Keep, Visit, Watcher
@@ -77,8 +77,11 @@ class Dispatcher:
                 return self._all_dense(why)
 
         selectors = self.learner.selectors(now.device)
-        budgets, watchers = self._budgets(now, selectors)
-        layout = functools.cache(functools.partial(layout_of, now.grid))
+        layouts = functools.cache(
+            lambda device, stretch: layout_of(now.grid, device, stretch=stretch)
+        )
+        layout = functools.partial(layouts, stretch=self.learner.stretch)
+        budgets, watchers = self._budgets(now, selectors, layouts)
         offload = work.selection_bytes * len(self.tallies) > stash.OFFLOAD_BYTES
         visits: list[Visit | None] = []
         last = None
@@ -108,6 +111,7 @@ class Dispatcher:
                     recall=profile and learner.recalls[block],
                     stage=1 + learner.ready[block] if learner.learns else None,
                     group=learner.groups[block],
+                    stretch=learner.stretch,
                 )
             )
         return reports
@@ -118,7 +122,7 @@ class Dispatcher:
         return [None] * len(self.tallies)
 
     def _budgets(
-        self, now: Pass, selectors: list[Selector]
+        self, now: Pass, selectors: list[Selector], layouts: Layouts
     ) -> tuple[list[Budget | None], list[Watcher | None]]:
         config, learner = self.config, self.learner
         if config.dispatch == "auto" and now.noise is not None:
@@ -126,7 +130,7 @@ class Dispatcher:
             if config.mass is not None and learner.learns:
                 budgets = [_at_least(*pair) for pair in zip(budgets, learner.budgets, strict=True)]
             return budgets, watchers
-        watchers = learner.watchers(selectors) if now.teaches else [None] * len(selectors)
+        watchers = learner.watchers(selectors, layouts) if now.teaches else [None] * len(selectors)
         if config.dispatch == "sparse" and not learner.learns:
             share = 0.0 if config.mass else learner.share
             return [Budget((share,) * self.heads, None)] * len(selectors), watchers

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from foveate.ops.attention import DEFAULT_KEEP
 from foveate.ops.order import Layout
 from foveate.sparsity import budget, predictor, profiler
 from foveate.sparsity.config import Config, is_dense
-from foveate.sparsity.profiler import SHARES, Profile
+from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
 from foveate.sparsity.selector import GROUPS, Selector
 from foveate.sparsity.visit import Watcher
 
@@ -22,9 +23,13 @@ _NEW_WEIGHT = 0.1
 _RATES = 2e-3, 1e-3  # of the predictors, in stages 1 and 2
 _BETAS = 0.9, 0.99
 _LEAST_OVERLAP = 0.9
+_BETTER_ORDER = 0.7  # of the squared error; a smaller gain is not worth unsettling the model
 _ON_DEVICE = ("predictors", "exp_avg", "exp_avg_sq")
 # How far below `Config.recall` the average, or one profile, may fall before a block goes dense.
 _SLACK, _PLUNGE = 0.05, 0.2
+
+Layouts = Callable[[torch.device, float], Layout]
+"""A pass's layout on a device, for a stretch."""
 
 
 @dataclass
@@ -46,6 +51,7 @@ class Learner:
         self.state = {
             "steps": zeros((), dtype=torch.int64),
             "profiled_at": zeros((), dtype=torch.int64),
+            "order": zeros((), dtype=torch.int64),
             "profiles": zeros(blocks, dtype=torch.int64),
             "profile": zeros(blocks, profiler.ROWS, heads, dtype=torch.float32),
         }
@@ -80,12 +86,13 @@ class Learner:
             return None
         return "recall collapsed" if self.state["collapses"][block] else "predictors not ready"
 
-    def watchers(self, selectors: list[Selector]) -> list[Watcher | None]:
+    def watchers(self, selectors: list[Selector], layouts: Layouts) -> list[Watcher | None]:
         """For a training pass. Only the first pass of a step is learnt from."""
         if self._lesson is not None or not (self.learns or self._profile_due()):
             return [None] * len(self.names)
         self._lesson = _Lesson({}, {})
-        watch = functools.partial(self._watch, self._lesson, self._profile_due(), self._fitted())
+        others = layouts if self._profile_due() else None
+        watch = functools.partial(self._watch, self._lesson, others, self._fitted())
         return [functools.partial(watch, *pair) for pair in enumerate(selectors)]
 
     def _fitted(self) -> bool:
@@ -101,7 +108,7 @@ class Learner:
     def _watch(
         self,
         lesson: _Lesson,
-        profile: bool,
+        others: Layouts | None,
         fitted: bool,
         block: int,
         selector: Selector,
@@ -111,8 +118,14 @@ class Learner:
         layout: Layout,
     ) -> None:
         turn = int(self.state["steps"])
-        if profile:
-            settings = selector, self.share, self.config.tail, turn
+        if others is not None:
+            settings = (
+                [others(q.device, s) for s in STRETCHES],
+                selector,
+                self.share,
+                self.config.tail,
+                turn,
+            )
             lesson.profiles[block] = profiler.measure(q, k, v, layout, *settings)
         if not fitted:
             lesson.for_predictors[block] = predictor.moments(q, k, turn)
@@ -169,6 +182,11 @@ class Learner:
         counts = state["profiles"] + 1
         weight = (1 / counts.float()).clamp(min=_NEW_WEIGHT)[:, None, None]
         average = state["profile"].lerp(latest, weight)
+        errors = Profile.of(average).orders.sum((0, 2))
+        fixed = not self.learns and self.config.dispatch == "sparse"  # as `foveate.attention` is
+        if errors.min() < _BETTER_ORDER * errors[state["order"]] and not fixed:
+            # The rest of the profile is of the old order, so the next one replaces it.
+            state["order"], counts = errors.argmin(), torch.zeros_like(counts)
         if self.learns:
             usual, now = self._recalls(average), self._recalls(latest)
             fell = state["ready"] & ((usual < needed - _SLACK) | (now < needed - _PLUNGE))
@@ -197,9 +215,9 @@ class Learner:
         self.ready: list[bool] = state["ready"].tolist() if self.learns else [False] * blocks
         self._rates = torch.tensor([_RATES[r] for r in self.ready], dtype=torch.float32)
         self.profiles = [
-            Profile.of(packed) if count else None
-            for packed, count in zip(state["profile"], state["profiles"], strict=True)
+            Profile.of(packed) if packed.any() else None for packed in state["profile"]
         ]
+        self.stretch = STRETCHES[int(state["order"])]
         self.recalls: list[float] = self._recalls(state["profile"]).tolist()
         self.groups = [self._group(profile) for profile in self.profiles]
         self.budgets = [profile and self._budget(profile) for profile in self.profiles]

@@ -1,5 +1,6 @@
 """The profiler: how sparse each head is, and how well its keys are chosen, on sampled queries."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -15,6 +16,9 @@ from foveate.sparsity.selector import GROUPS, Selector
 SHARES = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75)
 """The shares of keys at which a profile is measured. Stored profiles depend on them."""
 
+STRETCHES = (1.0, 4.0, 16.0, 0.25)
+"""The token orders that a model may take, as `cube_order` names them."""
+
 _CRITICAL_MASS = 0.9
 _QUERIES_APART = 16
 
@@ -28,6 +32,7 @@ class Profile(NamedTuple):
         best: the most mass that as many keys could hold for the group.
         overlap: for each larger size of `GROUPS`, the part of `held` that it would select too.
         squares: as `probe` gives them, over the block's squared norm.
+        orders: for each of `STRETCHES`, the same squared error at one share of keys.
     """
 
     sparsity: Tensor
@@ -35,13 +40,14 @@ class Profile(NamedTuple):
     best: Tensor
     overlap: Tensor
     squares: Tensor
+    orders: Tensor
 
     @classmethod
     def of(cls, packed: Tensor) -> Self:
         return cls(*packed.split(_ROWS, -2))
 
 
-_ROWS = (1, len(SHARES), len(SHARES), len(GROUPS) - 1, 1 + len(SHARES))
+_ROWS = (1, len(SHARES), len(SHARES), len(GROUPS) - 1, 1 + len(SHARES), len(STRETCHES))
 ROWS = sum(_ROWS)
 
 
@@ -51,12 +57,16 @@ def measure(
     k: Tensor,
     v: Tensor,
     layout: Layout,
+    others: Sequence[Layout],
     selector: Selector,
     keep: float,
     tail: bool,
     turn: int,
 ) -> Tensor:
-    """A `Profile` of one video of the batch, packed as `[ROWS, heads]`. Overlap is at `keep`."""
+    """A `Profile` of one video of the batch, packed as `[ROWS, heads]`.
+
+    Overlap and orders are measured at `keep`. `others` has a layout for each of `STRETCHES`.
+    """
     q, k, v = (x[turn % x.shape[0], None] for x in (q, k, v))
     groups, rows = sampled_groups(layout, turn)
     own = selector._replace(group=GROUP).try_shares(q, k, layout, groups, (*SHARES, keep))[0]
@@ -84,5 +94,11 @@ def measure(
         held, alone, shared = held.split([len(SHARES), 1, len(wider)], 1)
         overlap = shared / alone.clamp(min=1e-30)
         parts.append(torch.cat([sparsity[:, None], held, best.sum(1), overlap], 1))
-    squares = probe(q, k, v, layout, selector, SHARES, tail, turn)
-    return torch.cat([torch.cat(parts).T, squares / squares[0].sum().clamp(min=1e-30)])
+    squares = _relative(probe(q, k, v, layout, selector, SHARES, tail, turn))
+    plain = selector._replace(group=GROUP)
+    orders = [_relative(probe(q, k, v, other, plain, (keep,), tail, turn))[1:] for other in others]
+    return torch.cat([torch.cat(parts).T, squares, *orders])
+
+
+def _relative(squares: Tensor) -> Tensor:
+    return squares / squares[0].sum().clamp(min=1e-30)

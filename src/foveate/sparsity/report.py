@@ -22,6 +22,7 @@ class BlockReport:
         recall: the mass of the selected keys, as a share of the best possible for their groups.
         stage: with learned predictors, 1 until they are ready and then 2.
         group: the queries that share one selection.
+        stretch: how many times as long in time as it is wide a group is, where the video allows.
     """
 
     name: str
@@ -33,6 +34,7 @@ class BlockReport:
     recall: float | None
     stage: int | None
     group: int
+    stretch: float
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Report:
         backends = f" ({', '.join(self.backends)})" if self.backends else ""
         width = max(len(block.name) for block in self.blocks)
         trained = any(block.sparsity for block in self.blocks)
-        learnt = "  sparsity  recall  stage  group" if trained else ""
+        learnt = "  sparsity  recall  stage  group  stretch" if trained else ""
         lines = [
             f"Foveate: {self.sparse_calls} of {calls} attention calls ran sparse{backends}; "
             f"{self.keep:.1%} of all keys were attended exactly",
@@ -79,6 +81,7 @@ class Report:
                 sparsity = f"{fmean(block.sparsity):.1%}" if block.sparsity else "-"
                 recall = "-" if block.recall is None else f"{block.recall:.1%}"
                 learnt = f"  {sparsity:>8}  {recall:>6}  {block.stage or '-':>5}  {block.group:>5}"
+                learnt += f"  {block.stretch:>7g}"
             lines.append(
                 f"{block.name:<{width}}  {block.sparse_calls:>6}  {keep:>5}  {error:>9}{learnt}  "
                 f"{dense}"

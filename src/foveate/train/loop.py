@@ -170,7 +170,7 @@ class Loop:
             "attention": "+".join(report.backends) if ran_sparse else "dense",
             "keep": (report.keep * calls[0] - before.keep * calls[1]) / (calls[0] - calls[1]),
         }
-        for name in ("stage", "recall", "sparsity", "group"):
+        for name in ("stage", "recall", "sparsity", "group", "stretch"):
             if any(values := [getattr(block, name) for block in report.blocks]):
                 figures[name] = values
         if validate:
