@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import foveate
+from foveate.train.settings import new_job, read_toml
 from tests import wans
 
 ROOT = Path(__file__).parents[1]
@@ -12,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
-def test_the_examples_run(page):
+def test_the_examples_run(page, tmp_path):
     text = torch.randn(1, 5, 32)
     request = {"prompt_embeds": text, "guidance_scale": 1, "output_type": "latent"}
     names = {
@@ -27,11 +28,22 @@ def test_the_examples_run(page):
             "num_inference_steps": 2,
         },
         "transformer": wans.transformer(),
-        "batch": wans.inputs(),
+        "batches": [wans.inputs()],
+        "folder": tmp_path,
     }
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
         exec(example, names)
     assert "Foveate:" in str(names["handle"].report())
+
+
+def test_the_example_config_is_valid(tmp_path, pretrained):
+    (example,) = re.findall(
+        r"```toml\n(.*?)```", (ROOT / "docs/training.md").read_text("utf-8"), re.S
+    )
+    (tmp_path / "a.toml").write_text(example)
+    assert (
+        new_job({**read_toml(tmp_path / "a.toml"), "model": str(pretrained)}).settings.steps == 2000
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

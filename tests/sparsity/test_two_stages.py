@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import foveate
+from foveate import ranks
 from foveate.sparsity import predictor, profiler, selector, stash
-from tests import oracle, wans
+from tests import oracle, processes, wans
 
 LEARNED = {"selector": "learned", "dispatch": "sparse", "keep": 0.2, "recall": 0.3}
 
@@ -129,7 +131,7 @@ def test_the_group_grows_with_the_overlap(overlap, group, monkeypatch):
 
 
 @pytest.mark.parametrize(("alike_along", "stretch"), [((2,), 16), ((3, 4), 0.25)])
-def test_the_order_stretches_the_way_in_which_tokens_are_alike(alike_along, stretch):
+def test_the_order_stretches_the_way_in_which_tokens_are_alike(alike_along, stretch, short_is_long):
     model, given = wans.transformer(num_layers=1).requires_grad_(False), wans.inputs((32, 4, 8))
     for table in model.rope.buffers():
         table.copy_(table[:1].clone())  # no positions, so that content alone matters
@@ -147,6 +149,11 @@ def test_the_order_stretches_the_way_in_which_tokens_are_alike(alike_along, stre
         handle.load_state_dict({**handle.state_dict(), "order": order})
         errors.append(oracle.error(model(**given).sample, want))
     assert errors[0] < 0.8 * errors[1]
+
+    handle = foveate.apply(model, tolerance=1.0)
+    for timestep in (900.0, 800.0):
+        model(**{**given, "timestep": torch.tensor([timestep])})
+    assert (handle.report().blocks[0].stretch, handle.report().sparse_calls) == (stretch, 1)
 
 
 def test_each_head_gets_the_keys_that_its_mass_needs():
@@ -274,6 +281,30 @@ def test_a_lora_gives_the_same_fused_and_leaves_nothing_behind():
     pipe.unload_lora_weights()
     torch.testing.assert_close(wans.sample(pipe), plain, atol=1e-4, rtol=1e-4)
     assert handle.report().dense_calls == 0 and (unfused - plain).abs().max() > 0.01
+
+
+def learn_beside_another_rank(folder):
+    with ranks.launched(60):
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(wide_transformer())
+        handle = foveate.apply(model, **LEARNED)
+        torch.manual_seed(ranks.rank())
+        for step in range(6):
+            # At one step a rank has nothing to learn from.
+            with handle.validating() if (step, ranks.rank()) == (2, 1) else nullcontext():
+                model(**wans.inputs((2, 8, 8 + ranks.rank())), return_dict=False)[
+                    0
+                ].sum().backward()
+            handle.step()
+        handle.save(folder / str(ranks.rank()))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="two ranks cannot share a GPU under NCCL")
+def test_ranks_that_see_different_videos_hold_one_state(tmp_path):
+    assert processes.as_ranks(2, learn_beside_another_rank, tmp_path) == [0, 0]
+    first, second = (load_file(tmp_path / rank / "foveate.safetensors") for rank in "01")
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["ready"].all() and first["updates"] == 6
 
 
 def test_forgetting_to_step_is_pointed_out(monkeypatch):

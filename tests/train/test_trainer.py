@@ -5,6 +5,7 @@ import filelock
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from PIL import Image
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -108,6 +109,21 @@ def test_validation_and_samples_are_logged_and_leave_training_alone(clips, tmp_p
     if not torch.cuda.is_available():
         train(clips, tmp_path / "b", {**given, "log": {"validate_every": 0}})
         torch.testing.assert_close(outcome(tmp_path / "a"), outcome(tmp_path / "b"), rtol=0, atol=0)
+
+
+def test_a_run_trains_on_every_bucket_and_skips_a_corrupt_clip(tmp_path, capsys):
+    shapes = {"wide": (4, 32, 64), "tall": (2, 48, 32)}
+    for name, shape in shapes.items():
+        write_video(tmp_path / f"clips/{name}.mp4", torch.randint(256, (*shape, 3)).byte(), 12)
+    Image.new("RGB", (64, 32), "red").save(tmp_path / "clips/still.png")
+    (tmp_path / "clips/corrupt.mp4").write_bytes(b"not a video")
+    for name in (*shapes, "still", "corrupt"):
+        (tmp_path / f"clips/{name}.txt").write_text(name)
+    data = {"sizes": [(32, 64), (48, 32)], "frames": [2, 4]}
+    given = merged(SETTINGS, {"steps": 9, "batch": 2, "data": data, "log": {"every": 1}})
+    train(tmp_path / "clips", tmp_path / "run", given)
+    assert {line["tokens"] for line in read_metrics(tmp_path / "run" / runs.METRICS)} == {8, 12, 32}
+    assert "corrupt.mp4" in capsys.readouterr().err
 
 
 def test_a_finished_run_stays_as_it_is(clips, copied):

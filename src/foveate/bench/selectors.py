@@ -40,8 +40,9 @@ def selection_quality(
     model: Any, handle: Handle, batches: Iterable[Batch], keep: float
 ) -> dict[str, dict[str, Any]]:
     """Recall and output error of each block at `keep`, on the q, k and v that `batches` give."""
-    weights = handle.state_dict()["predictors"]
-    stretch = handle.report().blocks[0].stretch
+    state = handle.state_dict()
+    weights = state["predictors"]
+    stretch = STRETCHES[int(state["order"])]
     modules = list(wan.self_attentions(model).values())
     seen: dict[str, list[list[Tensor]]] = {
         name: [[] for _ in modules] for name in ("pooled", "learned")

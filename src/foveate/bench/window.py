@@ -31,7 +31,7 @@ def window(grid: Grid, keep: float, device: torch.device) -> Tensor:
 def attach_windows(model: Any, config: Config) -> Handle:
     """`apply`, with windows in the place of selection."""
     handle = apply(model, config)
-    (patch,) = handle._patches.values()
+    patch: Any = handle._patches[""]
 
     class Windows(Selector):
         def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Patch:
         self.hooks: list[Any] = []
         self.plans: list[Plan] = []
         self.schedule: Tensor | None = None
+        self.now: Pass | None = None
         self.validating = False
 
     def attach(self) -> None:

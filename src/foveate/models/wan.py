@@ -80,12 +80,10 @@ class Processor:
         return attn.to_out[1](attn.to_out[0](out.flatten(2)))
 
 
-def compile_blocks(transformer: Any, dynamic: bool = False) -> None:
-    """Compile one block's code, which all share. Unless `dynamic`, each shape compiles anew."""
+def compile_blocks(transformer: Any) -> None:
+    """Compile one block's code, which all blocks share. A new shape compiles again."""
     # From PyTorch 2.10, this fusion leaves part of scale_shift_table's gradient unwritten.
     options: Any = {"triton.mix_order_reduction": False}
     for block in transformer.blocks:
         # The method and not the module, whose hooks FSDP needs to run uncompiled.
-        block.forward = torch.compile(
-            block.forward, fullgraph=True, dynamic=None if dynamic else False, options=options
-        )
+        block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False, options=options)

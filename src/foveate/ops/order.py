@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,10 @@ class Layout(NamedTuple):
     keys: Tensor
     text_mask: Tensor | None = None
     text_start: int = 0
+
+
+Layouts = Callable[[torch.device, float], Layout]
+"""A sequence's layout on a device, for a stretch."""
 
 
 def cube_order(grid: Grid, stretch: float = 1.0) -> Tensor:

@@ -2,11 +2,13 @@
 
 import functools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
-from foveate.ops.order import Grid, Layout
+from foveate.ops.order import Grid, Layout, Layouts
 from foveate.sparsity import budget
+from foveate.sparsity.budget import Budget
 from foveate.sparsity.config import Config
 from foveate.sparsity.probe import probe
 from foveate.sparsity.selector import Selector
@@ -18,14 +20,23 @@ DENSE_NOISE = 0.97
 STEPS_PER_CHECK = 4
 
 
+class Findings(NamedTuple):
+    """For one pass: its token order, and each block's keys, if known, and its watcher, if any."""
+
+    stretch: float
+    budgets: list[Budget | None]
+    watchers: list[Watcher | None]
+
+
 @dataclass
 class _Course:
-    """One request on one grid."""
+    """One request on one grid. Its first check tries all `stretches`, and keeps one."""
 
+    stretches: tuple[float, ...]
     step: int = -1
     noise: float | None = None
-    squares: dict[int, Tensor] = field(default_factory=dict)  # by block, not yet read
-    budgets: dict[int, budget.Budget] = field(default_factory=dict)
+    squares: dict[float, dict[int, Tensor]] = field(default_factory=dict)  # not yet read
+    budgets: dict[int, Budget] = field(default_factory=dict)
 
 
 class Checks:
@@ -39,35 +50,62 @@ class Checks:
         self._courses.clear()
 
     def advance(
-        self, grid: Grid, noise: float, selectors: list[Selector]
-    ) -> tuple[list[budget.Budget | None], list[Watcher | None]]:
-        """For each block of a pass: the keys that the last check found it to need, and its own."""
-        course = self._courses.setdefault(grid, _Course())
+        self,
+        grid: Grid,
+        noise: float,
+        selectors: list[Selector],
+        layouts: Layouts,
+        stretches: tuple[float, ...],
+    ) -> Findings:
+        course = self._courses.setdefault(grid, _Course(stretches))
         if course.noise is not None and noise > course.noise:
-            course = self._courses[grid] = _Course()  # noise rises only when a request begins
+            course = self._courses[grid] = _Course(stretches)  # it rises only as a request begins
 
         # Guidance branches share a noise level, and so a step, its budgets and its checks.
         if noise != course.noise:
             course.noise = noise
             course.step += noise <= DENSE_NOISE
-            for block, squares in course.squares.items():
-                found = budget.allot(self.ladder, squares.tolist(), self.config.tolerance)
-                course.budgets[block] = found
-            course.squares = {}
+            if course.squares:
+                self._read(course)
         due = course.step >= 0 and course.step % STEPS_PER_CHECK == 0
-        watchers = [functools.partial(self._check, course, *pair) for pair in enumerate(selectors)]
-        budgets = [course.budgets.get(block) for block in range(len(selectors))]
-        return budgets, [watcher if due else None for watcher in watchers]
+        check = functools.partial(self._check, course, layouts)
+        return Findings(
+            course.stretches[0],
+            [course.budgets.get(block) for block in range(len(selectors))],
+            [functools.partial(check, *pair) if due else None for pair in enumerate(selectors)],
+        )
+
+    def _read(self, course: _Course) -> None:
+        """Take the order that needs the fewest keys, and of those the one that errs least."""
+        found = {
+            stretch: {
+                block: budget.allot(self.ladder, squares.tolist(), self.config.tolerance)
+                for block, squares in blocks.items()
+            }
+            for stretch, blocks in course.squares.items()
+        }
+
+        def cost(stretch: float) -> tuple[float, float]:
+            budgets = found[stretch].values()
+            return sum(sum(b.keep) for b in budgets), sum(b.error or 0.0 for b in budgets)
+
+        best = min(found, key=cost)
+        course.stretches, course.squares = (best,), {}
+        course.budgets |= found[best]
 
     def _check(
         self,
         course: _Course,
+        layouts: Layouts,
         block: int,
         selector: Selector,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        layout: Layout,
+        _: Layout,
     ) -> None:
-        found = probe(q, k, v, layout, selector, self.ladder, self.config.tail, course.step)
-        course.squares[block] = found + course.squares.get(block, 0)
+        settings = selector, self.ladder, self.config.tail, course.step
+        for stretch in course.stretches:
+            blocks = course.squares.setdefault(stretch, {})
+            found = probe(q, k, v, layouts(q.device, stretch), *settings)
+            blocks[block] = found + blocks.get(block, 0)

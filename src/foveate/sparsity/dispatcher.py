@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from foveate.ops.backends import resolve
-from foveate.ops.order import Grid, Layout, layout_of
+from foveate.ops.order import Grid, Layout, Layouts, layout_of
 from foveate.ops.selection import keep_for_mass
 from foveate.sparsity import stash, table
 from foveate.sparsity.budget import Budget
-from foveate.sparsity.checks import Checks
+from foveate.sparsity.checks import Checks, Findings
 from foveate.sparsity.config import Config, is_dense
-from foveate.sparsity.learner import Layouts, Learner
+from foveate.sparsity.learner import Learner
+from foveate.sparsity.profiler import STRETCHES
 from foveate.sparsity.report import BlockReport, Tally
 from foveate.sparsity.selector import Selector
-from foveate.sparsity.visit import Keep, Visit, Watcher
+from foveate.sparsity.visit import Keep, Visit
 
 _PASSES_WITHOUT_STEP = 256
 
@@ -55,6 +56,7 @@ class Dispatcher:
         self.backends: set[str] = set()
         self.learner = Learner(config, names, heads, head_dim)
         self.checks = Checks(config)
+        self.stretch: float | None = None  # of the last pass
         self._training_passes = 0
 
     def plan(self, now: Pass) -> list[Visit | None]:
@@ -80,8 +82,8 @@ class Dispatcher:
         layouts = functools.cache(
             lambda device, stretch: layout_of(now.grid, device, stretch=stretch)
         )
-        layout = functools.partial(layouts, stretch=self.learner.stretch)
-        budgets, watchers = self._budgets(now, selectors, layouts)
+        self.stretch, budgets, watchers = self._findings(now, selectors, layouts)
+        layout = functools.partial(layouts, stretch=self.stretch)
         offload = work.selection_bytes * len(self.tallies) > stash.OFFLOAD_BYTES
         visits: list[Visit | None] = []
         last = None
@@ -111,7 +113,7 @@ class Dispatcher:
                     recall=profile and learner.recalls[block],
                     stage=1 + learner.ready[block] if learner.learns else None,
                     group=learner.groups[block],
-                    stretch=learner.stretch,
+                    stretch=self.stretch or learner.stretch,
                 )
             )
         return reports
@@ -121,25 +123,26 @@ class Dispatcher:
             tally.dense_calls[why] += 1
         return [None] * len(self.tallies)
 
-    def _budgets(
-        self, now: Pass, selectors: list[Selector], layouts: Layouts
-    ) -> tuple[list[Budget | None], list[Watcher | None]]:
+    def _findings(self, now: Pass, selectors: list[Selector], layouts: Layouts) -> Findings:
         config, learner = self.config, self.learner
         if config.dispatch == "auto" and now.noise is not None:
-            budgets, watchers = self.checks.advance(now.grid, now.noise, selectors)
-            if config.mass is not None and learner.learns:
-                budgets = [_at_least(*pair) for pair in zip(budgets, learner.budgets, strict=True)]
-            return budgets, watchers
+            # A model that was trained in one order keeps it.
+            stretches = (learner.stretch,) if any(learner.profiles) else STRETCHES
+            found = self.checks.advance(now.grid, now.noise, selectors, layouts, stretches)
+            if config.mass is None or not learner.learns:
+                return found
+            return found._replace(budgets=list(map(_at_least, found.budgets, learner.budgets)))
         watchers = learner.watchers(selectors, layouts) if now.teaches else [None] * len(selectors)
         if config.dispatch == "sparse" and not learner.learns:
             share = 0.0 if config.mass else learner.share
-            return [Budget((share,) * self.heads, None)] * len(selectors), watchers
+            even = Budget((share,) * self.heads, None)
+            return Findings(learner.stretch, [even] * len(selectors), watchers)
         self._training_passes += now.teaches
         if self._training_passes == _PASSES_WITHOUT_STEP and not learner.state["steps"]:
             warnings.warn(
                 "Foveate stays dense until handle.step() follows each optimiser step", stacklevel=2
             )
-        return learner.budgets, watchers
+        return Findings(learner.stretch, learner.budgets, watchers)
 
     def _sparse(self, tally: Tally, found: Budget, device: torch.device) -> Keep:
         tally.sparse_calls += 1

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from foveate import ranks
 from foveate.ops.attention import DEFAULT_KEEP
-from foveate.ops.order import Layout
+from foveate.ops.order import Layout, Layouts
 from foveate.sparsity import budget, predictor, profiler
 from foveate.sparsity.config import Config, is_dense
 from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
@@ -27,9 +26,6 @@ _BETTER_ORDER = 0.7  # of the squared error; a smaller gain is not worth unsettl
 _ON_DEVICE = ("predictors", "exp_avg", "exp_avg_sq")
 # How far below `Config.recall` the average, or one profile, may fall before a block goes dense.
 _SLACK, _PLUNGE = 0.05, 0.2
-
-Layouts = Callable[[torch.device, float], Layout]
-"""A pass's layout on a device, for a stretch."""
 
 
 @dataclass

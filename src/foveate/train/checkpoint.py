@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from foveate import files, ranks, runs
 from foveate.models.handle import Handle
@@ -19,6 +20,7 @@ from foveate.train.step import trainable
 _FORMAT = "foveate-checkpoint", 1
 _PROGRESS = "progress.json"
 _SHARDS = "shards"
+_DAMAGED = "{} is damaged; delete it to resume from the one before"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -38,7 +40,9 @@ def latest(run: Path) -> Path | None:
 
 def read_progress(folder: Path) -> Progress:
     stored = files.read_json(folder / _PROGRESS, *_FORMAT)
-    return Progress(stored["step"], stored["cursors"])
+    if stored.keys() != set(Progress._fields):
+        raise ValueError(_DAMAGED.format(folder))
+    return Progress(**stored)
 
 
 def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
@@ -70,7 +74,7 @@ def save(
     kept: int,
 ) -> None:
     tensors = _tensors(model, optimizer)
-    parts = [x.to_local() if hasattr(x, "to_local") else x for x in tensors.values()]
+    parts = [x.to_local() if isinstance(x, DTensor) else x for x in tensors.values()]
     if ranks.tally(not nn.utils.get_total_norm(parts).isfinite())[0]:
         raise FloatingPointError(
             f"the weights are not finite at step {progress.step}; the last checkpoint is untouched"
@@ -81,7 +85,7 @@ def save(
     def commit() -> None:
         handle.save(draft)
         files.write_json(draft / _PROGRESS, *_FORMAT, progress._asdict())
-        for path in (*draft.glob(f"{_SHARDS}"), draft):
+        for path in (*draft.glob(_SHARDS), draft):
             files.flush(path)
         draft.rename(folder)
         files.flush(folder.parent)
@@ -109,5 +113,5 @@ def load(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, step:
             "step": torch.tensor(float(step), device=weight.device),
         }
     if tensors := _tensors(model, optimizer):
-        with _plainly(ValueError, f"{folder} is damaged; delete it to resume from the one before"):
+        with _plainly(ValueError, _DAMAGED.format(folder)):
             dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder / _SHARDS)))

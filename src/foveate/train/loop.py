@@ -106,8 +106,10 @@ class Loop:
             if ranks.rank() == 0 and done < settings.steps:
                 self.metrics = stack.enter_context(closing(Metrics(self.run, done)))
             caught = stack.enter_context(_signals_deferred())
-            # Each bucket may need a dense graph and a sparse one.
-            stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
+            # Each bucket may need a graph for short windows, and plain, watched and sparse ones.
+            graphs = 256 + 4 * len(batches.buckets)
+            limits = {"recompile_limit": graphs, "accumulated_recompile_limit": graphs}
+            stack.enter_context(torch._dynamo.config.patch(**limits))
             advance = stack.enter_context(bar("Training", settings.steps, done))
             for drawn in batches.draws(done, self.progress.cursors):
                 self.optimizer.param_groups[0]["lr"] = learning_rate(settings, drawn.step)

@@ -45,7 +45,8 @@ def train(source: Path, run: Path, given: Given, attach: Attach = apply) -> None
 def _job(run: Path, given: Given) -> Job:
     if checkpoint.latest(run) is not None:
         return resumed_job(run, given)
-    if run.is_file() or not (run / _LOCK).exists() and any(run.glob("[!.]*")):  # noqa: RUF021
+    begun = (run / _LOCK).exists() or (run / runs.RECIPE).exists()
+    if run.is_file() or (not begun and any(run.glob("[!.]*"))):
         raise FileExistsError(f"{run} holds other files and is not a run; choose another folder")
     if any((run / name).exists() for name in (runs.TRANSFORMER, runs.LORA)):
         raise FileExistsError(

@@ -57,7 +57,7 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
     if settings.checkpointing:
         model.enable_gradient_checkpointing()
     if settings.compile and device.type == "cuda":
-        wan.compile_blocks(model, dynamic=len({item.bucket for item in corpus.training}) > 2)
+        wan.compile_blocks(model)
     return model.train()
 
 
