@@ -26,14 +26,14 @@ def apply(
     """Make a diffusers pipeline or transformer use Foveate's attention, in place.
 
     Args:
-        model: a Wan pipeline or a `WanTransformer3DModel`.
+        model: a Wan or HunyuanVideo pipeline, or its transformer.
         config: the settings, or a folder from `Handle.save` or from training, whose predictors are
             loaded too. Keywords are fields of `Config`, and override it.
 
     Applying again replaces the earlier settings.
     """
     # Imported here because `import foveate` must load neither diffusers nor the compiler.
-    from foveate.models import stored, wan
+    from foveate.models import hunyuan, processor, stored, wan
 
     folder = Path(config) if isinstance(config, (str, os.PathLike)) else None
     base = config if folder is None else stored.read_config(folder)
@@ -48,20 +48,24 @@ def apply(
             f"{name}.": getattr(model, name, None) for name in ("transformer", "transformer_2")
         }
     transformers = {name: _unwrapped(t) for name, t in found.items() if t is not None}
-    for transformer in transformers.values() or [model]:
-        if not isinstance(transformer, wan.TRANSFORMER):
+    adapters = {}
+    for prefix, transformer in transformers.items() or [("", model)]:
+        adapter = next((a for a in (wan, hunyuan) if isinstance(transformer, a.TRANSFORMER)), None)
+        if adapter is None:
             raise TypeError(
-                f"Foveate supports {wan.TRANSFORMER.__name__} and its pipelines, not "
-                f"{type(transformer).__name__}; foveate.attention works in any model"
+                f"Foveate supports {wan.TRANSFORMER.__name__}, {hunyuan.TRANSFORMER.__name__} and "
+                f"their pipelines, not {type(transformer).__name__}; foveate.attention works in "
+                "any model"
             )
+        adapters[prefix] = adapter
     earlier = set()
-    for transformer in transformers.values():
-        for name, attn in wan.self_attentions(transformer).items():
-            if isinstance(attn.processor, wan.Processor):
+    for prefix, adapter in adapters.items():
+        for name, attn in adapter.self_attentions(transformers[prefix]).items():
+            if isinstance(attn.processor, processor.Processor):
                 earlier.add(attn.processor.handle)
             else:
-                wan.check_replaceable(name, attn.processor)
-    handle = Handle(config, wan, transformers, pipeline)
+                processor.check_replaceable(name, attn.processor, adapter.STOCK_PROCESSOR)
+    handle = Handle(config, adapters, transformers, pipeline)
     if folder is not None and base is not None and base.selector == config.selector:
         try:
             handle.load_state_dict(stored.read_state(folder))
@@ -85,14 +89,16 @@ class Handle:
     """Foveate's hold on a model. As a context manager, it is removed on leaving."""
 
     def __init__(
-        self, config: Config, adapter: Any, transformers: dict[str, Any], pipeline: Any
+        self, config: Config, adapters: dict[str, Any], transformers: dict[str, Any], pipeline: Any
     ) -> None:
         from foveate.models.patch import Patch
 
         self._config = config
         # By their prefix in the state, which is the same with a pipeline and without one.
         self._patches: dict[str, Patch] = {
-            prefix.removeprefix("transformer."): Patch(self, adapter, prefix, transformer, pipeline)
+            prefix.removeprefix("transformer."): Patch(
+                self, adapters[prefix], prefix, transformer, pipeline
+            )
             for prefix, transformer in transformers.items()
         }
 

@@ -51,8 +51,8 @@ class Patch:
 
     @torch.compiler.disable
     def _before(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = dict(zip(("hidden_states", "timestep"), args, strict=False)) | kwargs
-        if "hidden_states" not in given or "timestep" not in given:
+        given = dict(zip(self.adapter.ARGUMENTS, args, strict=False)) | kwargs
+        if any(name not in given for name in self.adapter.ARGUMENTS):
             return  # the model says what is missing
         latents, timestep = given["hidden_states"], given["timestep"]
         # Each pipeline call makes a new schedule, even after a call that was interrupted.
@@ -70,7 +70,10 @@ class Patch:
         if self.dispatcher.config.dispatch == "auto" and not (teaches or self.validating):
             noise = float(timestep.max()) / self.adapter.TIMESTEPS
         grid = self.adapter.grid_of(transformer, latents)
-        self.now = now = Pass(grid, latents.shape[0], latents.device, dtype, noise, teaches, trains)
+        text_mask = self.adapter.text_mask_of(given)
+        self.now = now = Pass(
+            grid, text_mask, latents.shape[0], latents.device, dtype, noise, teaches, trains
+        )
         visits = self.dispatcher.plan(now)
         self._install([plan_for(visit, now.device) if visit else Plan() for visit in visits])
 

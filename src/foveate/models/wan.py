@@ -7,10 +7,14 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor
 
+from foveate.models import processor
 from foveate.ops.order import Grid
-from foveate.sparsity.plan import Plan, run
 
 TRANSFORMER = WanTransformer3DModel
+STOCK_PROCESSOR = WanAttnProcessor
+ARGUMENTS = ("hidden_states", "timestep")
+"""The first arguments of the model's forward method, as far as Foveate reads them."""
+
 TIMESTEPS = 1000
 """The timestep of pure noise."""
 
@@ -24,19 +28,14 @@ def self_attentions(transformer: Any) -> dict[str, Any]:
     return {f"blocks.{index}": block.attn1 for index, block in enumerate(transformer.blocks)}
 
 
-def check_replaceable(name: str, processor: Any) -> None:
-    if type(processor) is not WanAttnProcessor:
-        raise ValueError(
-            f"{name} has the attention processor {type(processor).__name__}, whose work would be "
-            "lost; Foveate replaces only WanAttnProcessor"
-        )
-    if processor._parallel_config is not None:
-        raise ValueError("Foveate cannot be combined with diffusers' enable_parallelism")
-
-
 def grid_of(transformer: Any, latents: Tensor) -> Grid:
     (t, h, w), patch = latents.shape[2:], transformer.config.patch_size
     return t // patch[0], h // patch[1], w // patch[2]
+
+
+def text_mask_of(given: dict[str, Any]) -> Tensor | None:
+    """None, since Wan's self-attention sees no text."""
+    return None
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -57,13 +56,7 @@ def project(attn: Any, hidden_states: Tensor, rotary_emb: Any) -> tuple[Tensor, 
     return q, k, v
 
 
-class Processor:
-    """Wan's self-attention, by the plan that the handle sets before each forward pass."""
-
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
-        self.plan: Plan | None = None
-
+class Processor(processor.Processor):
     def __call__(
         self,
         attn: Any,
@@ -72,12 +65,10 @@ class Processor:
         attention_mask: Tensor | None = None,
         rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        if self.plan is None:
-            raise RuntimeError("call the transformer itself, not its forward method or one block")
         if encoder_hidden_states is not None or attention_mask is not None:
             raise ValueError("Wan's self-attention takes no context and no mask")
-        out = run(self.plan, *project(attn, hidden_states, rotary_emb))
-        return attn.to_out[1](attn.to_out[0](out.flatten(2)))
+        out = self.attend(*project(attn, hidden_states, rotary_emb))
+        return attn.to_out[1](attn.to_out[0](out))
 
 
 def compile_blocks(transformer: Any) -> None:

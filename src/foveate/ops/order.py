@@ -27,6 +27,19 @@ class Layout(NamedTuple):
     text_mask: Tensor | None = None
     text_start: int = 0
 
+    def video(self, x: Tensor) -> Tensor:
+        """The rows of `x` `[batch, tokens, ...]` that are not text."""
+        if self.text_mask is None:
+            return x
+        return x[:, : self.text_start] if self.text_start else x[:, self.text_mask.shape[1] :]
+
+    def key_mask(self, tokens: int) -> Tensor | None:
+        """`[batch, tokens]`, for dense attention."""
+        if self.text_mask is None:
+            return None
+        after = tokens - self.text_start - self.text_mask.shape[1]
+        return pad(self.text_mask, (self.text_start, after), value=True)
+
 
 Layouts = Callable[[torch.device, float], Layout]
 """A sequence's layout on a device, for a stretch."""

@@ -30,7 +30,7 @@ def select(q: Tensor, k: Tensor, layout: Layout, keep: Tensor, backend: str) -> 
     `keep` may broadcast. q and k may be low-rank projections: only their product matters.
     """
     shape = (q.shape[0], q.shape[2], layout.queries.shape[0] // GROUP)
-    count = k.shape[1] - (0 if layout.text_mask is None else layout.text_mask.shape[1])
+    count = layout.video(k).shape[1]
     orders = layout.queries, layout.keys
     return select_op(q.detach(), k.detach(), *orders, keep.expand(shape), count, backend)
 

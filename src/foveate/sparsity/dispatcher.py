@@ -29,18 +29,24 @@ class Pass(NamedTuple):
     """What a forward pass is known to be before it runs.
 
     Attributes:
+        text_mask: of the text that follows the video, if attention is joint.
         noise: the level of a denoising step. None in training and validation.
         teaches: it is a training pass.
         backward: a backward pass may follow.
     """
 
     grid: Grid
+    text_mask: Tensor | None
     batch: int
     device: torch.device
     dtype: torch.dtype
     noise: float | None
     teaches: bool
     backward: bool
+
+    def layout(self, device: torch.device, stretch: float) -> Layout:
+        mask = None if self.text_mask is None else self.text_mask.to(device)
+        return layout_of(self.grid, device, mask, stretch=stretch)
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,9 +85,7 @@ class Dispatcher:
                 return self._all_dense(why)
 
         selectors = self.learner.selectors(now.device)
-        layouts = functools.cache(
-            lambda device, stretch: layout_of(now.grid, device, stretch=stretch)
-        )
+        layouts = functools.cache(now.layout)
         self.stretch, budgets, watchers = self._findings(now, selectors, layouts)
         layout = functools.partial(layouts, stretch=self.stretch)
         offload = work.selection_bytes * len(self.tallies) > stash.OFFLOAD_BYTES
@@ -155,7 +159,8 @@ class Dispatcher:
 
         def for_mass(q: Tensor, k: Tensor, layout: Layout) -> Tensor:
             wanted = q.new_full((), mass, dtype=torch.float32)
-            keep = keep_for_mass(q, k, layout.keys, k.shape[1], wanted).maximum(least.to(q.device))
+            keep = keep_for_mass(q, k, layout.keys, layout.video(k).shape[1], wanted)
+            keep = keep.maximum(least.to(q.device))
             tally.keep_sum = tally.keep_sum + keep.mean()
             return keep
 

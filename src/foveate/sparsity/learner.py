@@ -123,6 +123,7 @@ class Learner:
                 turn,
             )
             lesson.profiles[block] = profiler.measure(q, k, v, layout, *settings)
+        q, k = layout.video(q), layout.video(k)
         if not fitted:
             lesson.for_predictors[block] = predictor.moments(q, k, turn)
         elif selector.weights is not None:

@@ -36,14 +36,14 @@ def plan_for(visit: Visit, device: torch.device) -> Plan:
     return Plan(ticket, torch.empty(1, device=device) if visit.keep is None else None)
 
 
-def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Self-attention over `[batch, tokens, heads, head_dim]`."""
+def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+    """Self-attention over `[batch, tokens, heads, head_dim]`. A visit knows its own mask."""
     q, k, v = autocast_inputs(q, k, v)
     if plan.ticket is not None and plan.sink is None:
         return _forward(q, k, v, plan.ticket)[0]
     if plan.ticket is not None:
         _observe(q.detach(), k.detach(), v.detach(), plan.ticket, plan.sink)
-    return dense_attention(q, k, v)
+    return dense_attention(q, k, v, key_mask)
 
 
 @torch.library.custom_op("foveate::observe", mutates_args=("sink",), tags=_TAGS)

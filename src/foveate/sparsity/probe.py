@@ -31,7 +31,7 @@ def probe(
     """`[1 + shares, heads]`: the exact output's squared norm, then each share's squared error."""
     groups, rows = sampled_groups(layout, turn)
     sampled = q[:, rows.flatten().clamp(min=0)]
-    exact = dense_attention(sampled, k, v).float()
+    exact = dense_attention(sampled, k, v, layout.key_mask(k.shape[1])).float()
 
     # Each share gets its own copy of the groups, so one call tries them all.
     copies = sampled.repeat(1, len(shares), 1, 1)

@@ -26,6 +26,8 @@ _QUERIES_APART = 16
 class Profile(NamedTuple):
     """Each field is `[rows, heads]`, with a row for each of `SHARES` unless it says otherwise.
 
+    Masses and shares are of the video's keys alone.
+
     Attributes:
         sparsity: one row: the share of keys beyond the fewest that hold 90% of a query's mass.
         held: the attention mass of the selected keys.
@@ -67,7 +69,10 @@ def measure(
 
     Overlap and orders are measured at `keep`. `others` has a layout for each of `STRETCHES`.
     """
-    q, k, v = (x[turn % x.shape[0], None] for x in (q, k, v))
+    one = turn % q.shape[0], None
+    q, k, v = q[one], k[one], v[one]
+    if (mask := layout.text_mask) is not None:
+        layout, *others = (each._replace(text_mask=mask[one]) for each in (layout, *others))
     groups, rows = sampled_groups(layout, turn)
     own = selector._replace(group=GROUP).try_shares(q, k, layout, groups, (*SHARES, keep))[0]
     wider = [
@@ -75,7 +80,7 @@ def measure(
         for size in GROUPS[1:]
     ]
     selections = torch.cat([own, torch.cat(wider, 1) & own[:, -1:]], 1)
-    tokens = k.shape[1]
+    tokens = layout.video(k).shape[1]
     real = (rows >= 0).to(q.dtype)
     parts = []
     for heads in chunks(q.shape[2], rows.numel() * tokens // 4, q.device):

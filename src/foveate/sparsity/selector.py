@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveate.kernels import GROUP
+from foveate.ops.bits import pack
 from foveate.ops.order import Layout
 from foveate.ops.selection import select
 from foveate.sparsity.predictor import project
@@ -43,14 +44,14 @@ class Selector(NamedTuple):
         return whole.view(-1, self.group)[:, _places(self.span, order.device)]
 
     def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:
-        """A selection for each group of `self.group` queries. `keep` is `[..., heads, 1]`."""
-        return self._select(q, k, layout, self.scoring_rows(layout.queries), keep)
+        """A selection for each `self.group` of the video's queries. `keep` is `[..., heads, 1]`."""
+        return self._select(q, k, layout, self.scoring_rows(layout.keys), keep)
 
     def try_shares(
         self, q: Tensor, k: Tensor, layout: Layout, groups: Tensor, shares: tuple[float, ...]
     ) -> Tensor:
         """What the kernels' `groups` would select: `[batch, heads, shares, groups, words]`."""
-        rows = self.scoring_rows(layout.queries)[groups // self.span].repeat(len(shares), 1)
+        rows = self.scoring_rows(layout.keys)[groups // self.span].repeat(len(shares), 1)
         keep = torch.cat([q.new_full(groups.shape, s, dtype=torch.float32) for s in shares])
         return self._select(q, k, layout, rows, keep).unflatten(2, (len(shares), -1))
 
@@ -60,8 +61,11 @@ class Selector(NamedTuple):
         return select(q, k, layout._replace(queries=rows.flatten()), keep, self.backend)
 
     def for_kernels(self, selection: Tensor, layout: Layout) -> Tensor:
-        """`selection`, with a row for each of the kernels' groups."""
-        if self.span == 1:
-            return selection
-        groups = torch.arange(layout.queries.shape[0] // GROUP, device=selection.device)
-        return selection[:, :, groups // self.span]
+        """`selection`, with a row for each of the kernels' groups. Text queries get every key."""
+        if self.span > 1:
+            groups = torch.arange(layout.keys.shape[0] // GROUP, device=selection.device)
+            selection = selection[:, :, groups // self.span]
+        if text_groups := (layout.queries.shape[0] - layout.keys.shape[0]) // GROUP:
+            every = pack(layout.keys >= 0).expand(*selection.shape[:2], text_groups, -1)
+            selection = torch.cat([selection, every], 2)
+        return selection
