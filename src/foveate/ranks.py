@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+TIMEOUT = 1800.0
 _Result = TypeVar("_Result")
 
 
@@ -25,8 +26,20 @@ def count() -> int:
     return dist.get_world_size() if joined() else 1
 
 
+def everyone() -> Any:
+    """The group of all ranks, or None for one process."""
+    return dist.group.WORLD if count() > 1 else None
+
+
+def neighbours(size: int) -> Any:
+    """This rank's group of `size` consecutive ranks, or None for one. Every rank must call it."""
+    if count() % size:
+        raise ValueError(f"context={size} must divide the number of processes, {count()}")
+    return dist.new_subgroups(size)[0] if size > 1 else None
+
+
 @contextmanager
-def launched(timeout: float) -> Iterator[None]:
+def launched(timeout: float = TIMEOUT) -> Iterator[None]:
     """Join the other ranks if torchrun started this process. `timeout` bounds every wait."""
     if joined() or "WORLD_SIZE" not in os.environ:
         yield

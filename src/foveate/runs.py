@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from foveate import ranks
 from foveate.data.clips import Bucket, Data, Frames
 from foveate.data.codec import Codec
 from foveate.data.encoders import Builtin, Encoder, Pretrained
@@ -62,6 +63,7 @@ class Settings(Section):
     steps: Count
     batch: Count = 1
     accumulate: Count = 1
+    context: Count = 1
     learning_rate: Annotated[float, Field(ge=0)]
     warm_up_steps: Whole = 50
     decay_steps: Whole = 0
@@ -72,12 +74,16 @@ class Settings(Section):
     uncaptioned: Annotated[float, Field(ge=0, le=1)] = 0.1
     checkpointing: bool
     compile: bool = True
-    timeout: Positive = 1800
+    timeout: Positive = ranks.TIMEOUT
     attention: Config
     data: Data
     short: Short = Short()
     lora: Lora = Lora()
     log: Log = Log()
+
+    def replica(self) -> tuple[int, int]:
+        """This rank's place among those that train on different windows, and their count."""
+        return ranks.rank() // self.context, ranks.count() // self.context
 
 
 class Recipe(Section):

@@ -4,11 +4,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from foveate import cli
 from foveate.data.video import read_video
+from foveate.generate.fidelity import psnr
 from foveate.runs import Recipe
 from foveate.train.presets import PRESETS
+from tests import processes
 
 
 @pytest.fixture
@@ -65,6 +68,22 @@ def test_generate_writes_the_size_asked_for(foveate, run, tmp_path):
     code, said = foveate("generate", run, "--prompt", "red", "--out", "new/a.mp4", *options)
     assert code == 0 and "50.0% of all keys" in said
     assert len(read_video(tmp_path / "new/a.mp4", 99, 32, 48)) == 5
+
+
+def command(*arguments):
+    sys.argv = ["foveate", *map(str, arguments)]
+    cli.main()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="ranks cannot share one GPU")
+def test_two_ranks_generate_and_compare_as_one_process_does(foveate, run, tmp_path):
+    options = [run, "--prompt", "red", "--steps", 2, "--out"]
+    for name, one, two in (("generate", "1.mp4", "2.mp4"), ("compare", "1", "2")):
+        assert foveate(name, *options, one)[0] == 0
+        assert processes.as_ranks(2, command, name, *options, tmp_path / two) == [0, 0]
+    assert psnr(*(read_video(tmp_path / f"{n}.mp4", 99, 48, 64) for n in "12")) > 35
+    one, two = (json.loads((tmp_path / n / "compare.json").read_text()) for n in "12")
+    assert two["ranks"] == 2 and two["mean"]["psnr"] == pytest.approx(one["mean"]["psnr"], abs=0.2)
 
 
 def test_compare_shows_prompts_as_text(foveate, run):

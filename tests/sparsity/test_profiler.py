@@ -8,6 +8,7 @@ from foveate.sparsity import predictor
 from foveate.sparsity.probe import probe
 from foveate.sparsity.profiler import SHARES, Profile, measure
 from foveate.sparsity.selector import Selector
+from foveate.sparsity.visit import Sight
 from tests import oracle
 
 CPU = torch.device("cpu")
@@ -16,7 +17,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("grid", [(4, 16, 16), (5, 7, 13), (1, 6, 6)])
 def test_the_probe_measures_the_operators_error(grid):
     q, k, v = torch.randn(3, 2, torch.Size(grid).numel(), 2, 16)
-    squares = probe(q, k, v, layout_of(grid, CPU), Selector("auto"), (0.1, 0.5), True, 0)
+    squares = probe(Sight(q, k, v, layout_of(grid, CPU), Selector("auto")), (0.1, 0.5), True, 0)
     exact = oracle.dense(q, k, v)
     errors = [foveate.attention(q, k, v, grid=grid, keep=s) - exact for s in (0.1, 0.5)]
     want = torch.stack([exact, *errors]).square().sum((1, 2, 4))
@@ -28,7 +29,9 @@ def test_a_profile_agrees_with_the_whole_attention_matrix(grid):
     tokens, layout = torch.Size(grid).numel(), layout_of(grid, CPU)
     q, k, v = torch.randn(3, 1, tokens, 2, 16)
     q[:, :, 1] *= 4
-    profile = Profile.of(measure(q, k, v, layout, [layout] * 4, Selector("auto"), 0.1, True, 0))
+    profile = Profile.of(
+        measure(Sight(q, k, v, layout, Selector("auto")), [layout] * 4, 0.1, True, 0)
+    )
 
     order = layout.keys[:tokens]
     weights = torch.einsum("qhd,khd->hqk", q[0, order].double() / 4, k[0, order].double()).softmax(

@@ -331,7 +331,7 @@ def test_offloaded_selections_give_the_same_gradients(checkpointed, monkeypatch)
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(**given).sample.float().square().mean()
-        stashes = [plan.ticket.visit.stash for plan in handle._patches[""].plans]
+        stashes = [plan.ticket.holder.stash for plan, _ in handle._patches[""].plans]
         assert all((s._held is None) == (limit == 0) for s in stashes)
         loss.backward()
         results.append(torch.cat([b.attn1.to_v.weight.grad.flatten() for b in model.blocks]))

@@ -80,6 +80,7 @@ def test_three_ranks_train_as_one_process_does_and_checkpoints_pass_between_them
         train(clips, tmp_path / name, {**settings, "accumulate": 3})
     sampled = {**given, "log": {"sample_every": 5, "prompts": ["red"], "checkpoint_every": 5}}
     jobs = [("three", sampled), ("up", {"steps": 6, "accumulate": 1}), ("lora", lora)]
+    jobs.append(("context", {**given, "context": 3, "accumulate": 3}))
     assert processes.as_ranks(3, train_all, tmp_path, clips, jobs) == [0] * 3
     shutil.copytree(tmp_path / "three", tmp_path / "down")
     shutil.rmtree(checkpoint.latest(tmp_path / "down"))
@@ -91,7 +92,7 @@ def test_three_ranks_train_as_one_process_does_and_checkpoints_pass_between_them
         return torch.cat([x.flatten() for name, x in found.items() if "to_k.bias" not in name])
 
     want = read_metrics(tmp_path / "one" / runs.METRICS)[-1]
-    for name in ("three", "up", "down"):
+    for name in ("three", "up", "down", "context"):
         assert (weights(name) - weights("one")).abs().mean() < 1e-6, name
         got = read_metrics(tmp_path / name / runs.METRICS)[-1]
         assert got["validation_loss"] == pytest.approx(want["validation_loss"], rel=1e-4)

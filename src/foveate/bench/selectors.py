@@ -18,6 +18,7 @@ from foveate.sparsity import budget, predictor, profiler
 from foveate.sparsity.config import Config
 from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
 from foveate.sparsity.selector import Selector
+from foveate.sparsity.visit import Sight
 from foveate.train.step import Batch, loss_of
 
 
@@ -52,14 +53,9 @@ def selection_quality(
         q, k, v = autocast_inputs(*wan.project(attn, args[0], args[3]))
         block, layout = modules.index(attn), layout_of(grid, q.device, stretch=stretch)
         for name, used in (("pooled", None), ("learned", weights[block].to(q.device))):
-            settings = (
-                [layout] * len(STRETCHES),
-                Selector("auto", used),
-                keep,
-                True,
-                len(seen[name][block]),
-            )
-            seen[name][block].append(profiler.measure(q, k, v, layout, *settings).cpu())
+            sight, found = Sight(q, k, v, layout, Selector("auto", used)), seen[name][block]
+            orders = [layout] * len(STRETCHES)
+            found.append(profiler.measure(sight, orders, keep, True, len(found)).cpu())
 
     hooks = [attn.register_forward_pre_hook(measure) for attn in modules]
     try:

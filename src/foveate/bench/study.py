@@ -17,7 +17,6 @@ from foveate.data.video import read_video, write_video
 from foveate.devices import best_device, device_name
 from foveate.files import read_json, write_json
 from foveate.generate.samplers import load_sampler
-from foveate.models.handle import apply
 from foveate.progress import bar, say
 from foveate.train import corpus, review
 from foveate.train.metrics import read_metrics
@@ -65,7 +64,7 @@ def run_one(clips: Path, out: Path, name: str, scale: Scale) -> None:
     """Train, then measure with the attention that it was trained with."""
     run, windows = out / name, name.startswith("window")
     say(f"Run {name}")
-    train(clips, run, _given(name, out, scale), attach_windows if windows else apply)
+    train(clips, run, _given(name, out, scale), attach_windows if windows else None)
     job, sampler = resumed_job(run, {}), load_sampler(str(run))
     found = corpus.prepare(read_manifest(clips), run, job, resumed=True)
     if not found.held_out:

@@ -5,6 +5,7 @@ from typer import Option
 
 from foveate.cli import options
 from foveate.cli.tables import print_table
+from foveate.progress import is_speaker
 
 
 def compare(
@@ -30,24 +31,28 @@ def compare(
     backend: options.Backend = None,
 ) -> None:
     """Generate with dense attention and with Foveate from the same seeds, and compare."""
+    from foveate import ranks
     from foveate.generate import compare as job
     from foveate.generate.samplers import load_sampler
 
-    sampler = load_sampler(model, lora)
-    attention = options.attention_config(
-        sampler.attention,
-        keep=keep, mass=mass, tail=tail, selector=selector,
-        dispatch=dispatch, tolerance=tolerance, backend=backend,
-    )  # fmt: skip
-    requests = [
-        sampler.request(
-            prompt=text, negative_prompt=negative_prompt, seed=seed + index,
-            frames=frames, height=height, width=width, steps=steps, guidance=guidance,
-        )
-        for index, text in enumerate(prompt or sampler.prompts[:6] or [_PROMPT])
-    ]  # fmt: skip
-    print_comparison(job.compare(sampler, requests, attention, out))
-    print(f"The videos, dense on the left, and {job.RESULTS} are in {out}")
+    with ranks.launched():
+        sampler = load_sampler(model, lora)
+        attention = options.attention_config(
+            sampler.attention,
+            keep=keep, mass=mass, tail=tail, selector=selector,
+            dispatch=dispatch, tolerance=tolerance, backend=backend,
+        )  # fmt: skip
+        requests = [
+            sampler.request(
+                prompt=text, negative_prompt=negative_prompt, seed=seed + index,
+                frames=frames, height=height, width=width, steps=steps, guidance=guidance,
+            )
+            for index, text in enumerate(prompt or sampler.prompts[:6] or [_PROMPT])
+        ]  # fmt: skip
+        results = job.compare(sampler, requests, attention, out)
+    if is_speaker():
+        print_comparison(results)
+        print(f"The videos, dense on the left, and {job.RESULTS} are in {out}")
 
 
 _PROMPT = "A dog runs along a beach at sunset, and waves break behind it."

@@ -29,21 +29,24 @@ def generate(
     """Make a video from a prompt."""
     if out.suffix.lower() != ".mp4" or out.is_dir():
         raise ValueError(f"--out must name an .mp4 file, not {out}")
+    from foveate import ranks
     from foveate.data.video import write_video
     from foveate.files import check_writable
     from foveate.generate.samplers import load_sampler
 
-    sampler = load_sampler(model, lora)
-    attention = options.attention_config(
-        sampler.attention,
-        keep=keep, mass=mass, tail=tail, selector=selector,
-        dispatch=dispatch, tolerance=tolerance, backend=backend,
-    )  # fmt: skip
-    request = sampler.request(
-        prompt=prompt, negative_prompt=negative_prompt, seed=seed,
-        frames=frames, height=height, width=width, steps=steps, guidance=guidance,
-    )  # fmt: skip
-    check_writable(out.parent)
-    with sampler.accelerated(attention) as handle:
-        write_video(out, sampler(request), sampler.fps)
-    print(f"{handle.report()}\nThe video is {out}")
+    with ranks.launched():
+        sampler = load_sampler(model, lora)
+        attention = options.attention_config(
+            sampler.attention,
+            keep=keep, mass=mass, tail=tail, selector=selector,
+            dispatch=dispatch, tolerance=tolerance, backend=backend,
+        )  # fmt: skip
+        request = sampler.request(
+            prompt=prompt, negative_prompt=negative_prompt, seed=seed,
+            frames=frames, height=height, width=width, steps=steps, guidance=guidance,
+        )  # fmt: skip
+        ranks.first(lambda: check_writable(out.parent))
+        with sampler.accelerated(attention) as handle:
+            latents = sampler.denoise(request)
+        ranks.first(lambda: write_video(out, sampler.encoder.decode(latents), sampler.fps))
+    options.tell(f"{handle.report()}\nThe video is {out}")

@@ -17,6 +17,9 @@ def train(
     seed: Annotated[
         int | None, Option(help="Seed of the weights, the order and the noise.")
     ] = None,
+    context: Annotated[
+        int | None, Option(min=1, help="Under torchrun: the ranks that share each video.")
+    ] = None,
     config: options.Toml = None,
     size: options.Sizes = None,
     frames: options.Lengths = None,
@@ -41,6 +44,7 @@ def train(
         tune=tune,
         steps=steps,
         seed=seed,
+        context=context,
         attention=attention,
     )
     from foveate.progress import say

@@ -1,6 +1,8 @@
 """The same requests with dense attention and with Foveate: time, fidelity and both videos."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 import time
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveate import ranks
 from foveate.data.video import write_video
 from foveate.devices import device_name
 from foveate.files import check_writable, write_json
@@ -34,21 +37,30 @@ def compare(
 
     PSNR is None for videos that are the same, and its mean is over the others.
     """
-    check_writable(folder)
+    ranks.first(lambda: check_writable(folder))
+
+    def baseline() -> contextlib.AbstractContextManager[object]:
+        """The untouched model, or dense attention over the same ranks."""
+        alone = ranks.count() == 1
+        return contextlib.nullcontext() if alone else sampler.accelerated(Config(dispatch="dense"))
+
     # Kernels compile at first use, which is no part of either time.
     warm_up = dataclasses.replace(requests[0], steps=min(4, requests[0].steps))
-    sampler(warm_up, "Warming up dense")
+    with baseline():
+        sampler(warm_up, "Warming up dense")
     with sampler.accelerated(attention):
         sampler(warm_up, "Warming up Foveate")
 
     rows = []
     for number, request in enumerate(requests, 1):
         count = f"{number}/{len(requests)}"
-        dense, dense_seconds = _timed(sampler, request, f"Dense {count}")
+        with baseline():
+            dense, dense_seconds = _timed(sampler, request, f"Dense {count}")
         with sampler.accelerated(attention) as handle:
             fast, seconds = _timed(sampler, request, f"Foveate {count}")
         name = f"{number:02}.mp4"
-        write_video(folder / name, torch.cat([dense, fast], 2), sampler.fps)
+        both = torch.cat([dense, fast], 2)
+        ranks.first(functools.partial(write_video, folder / name, both, sampler.fps))
         pair = dense.to(sampler.device), fast.to(sampler.device)
         decibels, report = psnr(*pair), handle.report()
         rows.append(
@@ -69,9 +81,10 @@ def compare(
         mean[name] = fmean(values) if values else None
     results = {
         "device": device_name(sampler.device),
+        "ranks": ranks.count(),
         "attention": dataclasses.asdict(attention),
         "mean": mean,
         "videos": rows,
     }
-    write_json(folder / RESULTS, *_FORMAT, results)
+    ranks.first(lambda: write_json(folder / RESULTS, *_FORMAT, results))
     return results

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate import runs
+from foveate import ranks, runs
 from foveate.data.encoders import Encoder
 from foveate.devices import best_device, compute_dtype
 from foveate.models import stored, wan_parts
@@ -61,13 +61,15 @@ class Sampler:
         return Config() if self.saved is None else stored.read_config(self.saved)
 
     def accelerated(self, attention: Config) -> Handle:
-        """Apply `attention`, with the model's predictors if it asks for them."""
+        """Apply `attention`, with the model's predictors if it asks for them, over all ranks."""
         needed = attention.selector == "learned" and not is_dense(attention)
         if needed and self.attention.selector != "learned":
             raise ValueError(
                 "this model has no predictors; `foveate train --tune predictors` fits them"
             )
-        return apply(self.pipeline, self.saved, **dataclasses.asdict(attention))
+        return apply(
+            self.pipeline, self.saved, group=ranks.everyone(), **dataclasses.asdict(attention)
+        )
 
     def request(self, **given: Any) -> Request:
         """The defaults, with whatever is given and not None. Sizes are checked."""

@@ -21,7 +21,11 @@ _DDP = torch.nn.parallel.DistributedDataParallel
 
 
 def apply(
-    model: Any, config: Config | str | os.PathLike[str] | None = None, **settings: Any
+    model: Any,
+    config: Config | str | os.PathLike[str] | None = None,
+    *,
+    group: Any = None,
+    **settings: Any,
 ) -> "Handle":
     """Make a diffusers pipeline or transformer use Foveate's attention, in place.
 
@@ -29,6 +33,8 @@ def apply(
         model: a Wan or HunyuanVideo pipeline, or its transformer.
         config: the settings, or a folder from `Handle.save` or from training, whose predictors are
             loaded too. Keywords are fields of `Config`, and override it.
+        group: a process group over which each video's tokens are divided. Every rank passes the
+            whole input, and gets the whole output.
 
     Applying again replaces the earlier settings.
     """
@@ -65,7 +71,7 @@ def apply(
                 earlier.add(attn.processor.handle)
             else:
                 processor.check_replaceable(name, attn.processor, adapter.STOCK_PROCESSOR)
-    handle = Handle(config, adapters, transformers, pipeline)
+    handle = Handle(config, adapters, transformers, pipeline, group)
     if folder is not None and base is not None and base.selector == config.selector:
         try:
             handle.load_state_dict(stored.read_state(folder))
@@ -89,7 +95,12 @@ class Handle:
     """Foveate's hold on a model. As a context manager, it is removed on leaving."""
 
     def __init__(
-        self, config: Config, adapters: dict[str, Any], transformers: dict[str, Any], pipeline: Any
+        self,
+        config: Config,
+        adapters: dict[str, Any],
+        transformers: dict[str, Any],
+        pipeline: Any,
+        group: Any,
     ) -> None:
         from foveate.models.patch import Patch
 
@@ -97,7 +108,7 @@ class Handle:
         # By their prefix in the state, which is the same with a pipeline and without one.
         self._patches: dict[str, Patch] = {
             prefix.removeprefix("transformer."): Patch(
-                self, adapters[prefix], prefix, transformer, pipeline
+                self, adapters[prefix], prefix, transformer, pipeline, group
             )
             for prefix, transformer in transformers.items()
         }

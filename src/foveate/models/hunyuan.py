@@ -1,5 +1,6 @@
 """The adapter for diffusers' `HunyuanVideoTransformer3DModel`: video and then text, jointly."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +37,15 @@ def text_mask_of(given: dict[str, Any]) -> Tensor | None:
     lengths = given["encoder_attention_mask"].sum(1, keepdim=True, dtype=torch.int64)
     text = given["encoder_hidden_states"]
     return (torch.arange(text.shape[1], device=lengths.device) < lengths).expand(text.shape[:2])
+
+
+def token_sources(transformer: Any, shard: processor.Shard) -> dict[Any, Callable[[Any], Any]]:
+    if transformer.config.image_condition_type == "token_replace":
+        raise ValueError("group does not support HunyuanVideo's token_replace conditioning")
+    return {
+        transformer.x_embedder: lambda x: shard(x, 1),
+        transformer.rope: lambda tables: tuple(shard(table, 0) for table in tables),
+    }
 
 
 def _heads(attn: Any, x: Tensor, layers: tuple[Any, ...], norms: tuple[Any, ...]) -> list[Tensor]:

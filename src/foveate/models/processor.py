@@ -1,10 +1,17 @@
 """What every family's attention processor shares."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 
+from foveate.ops.attention import autocast_inputs
+from foveate.parallel.exchange import Route
 from foveate.sparsity.plan import Plan, run
+
+Shard = Callable[[Tensor, int], Tensor]
+"""Takes this rank's tokens along a dimension."""
 
 
 class Processor:
@@ -13,12 +20,18 @@ class Processor:
     def __init__(self, handle: Any) -> None:
         self.handle = handle
         self.plan: Plan | None = None
+        self.route: Route | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> Tensor:
         """`[batch, tokens, heads, head_dim]` to `[batch, tokens, heads * head_dim]`."""
         if self.plan is None:
             raise RuntimeError("call the transformer itself, not its forward method or one block")
-        return run(self.plan, q, k, v, key_mask).flatten(2)
+        if self.route is None:
+            return run(self.plan, q, k, v, key_mask).flatten(2)
+        gathered = self.route.to_heads(*autocast_inputs(q, k, v))
+        if key_mask is not None:
+            key_mask = pad(key_mask, (gathered[0].shape[1] - q.shape[1], 0), value=True)
+        return self.route.to_tokens(run(self.plan, *gathered, key_mask), q).flatten(2)
 
 
 def check_replaceable(name: str, processor: Any, stock: type) -> None:

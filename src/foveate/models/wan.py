@@ -1,5 +1,6 @@
 """The adapter for diffusers' `WanTransformer3DModel`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +37,14 @@ def grid_of(transformer: Any, latents: Tensor) -> Grid:
 def text_mask_of(given: dict[str, Any]) -> Tensor | None:
     """None, since Wan's self-attention sees no text."""
     return None
+
+
+def token_sources(transformer: Any, shard: processor.Shard) -> dict[Any, Callable[[Any], Any]]:
+    """The modules whose outputs have a row for each token, and how to take a rank's rows."""
+    return {
+        transformer.patch_embedding: lambda x: shard(x.flatten(2), 2),
+        transformer.rope: lambda tables: tuple(shard(table, 1) for table in tables),
+    }
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

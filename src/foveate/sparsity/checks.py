@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from foveate.ops.order import Grid, Layout, Layouts
+from foveate.ops.order import Grid, Layouts
 from foveate.sparsity import budget
 from foveate.sparsity.budget import Budget
 from foveate.sparsity.config import Config
 from foveate.sparsity.probe import probe
-from foveate.sparsity.selector import Selector
-from foveate.sparsity.visit import Watcher
+from foveate.sparsity.visit import Sight, Watcher
 
 DENSE_NOISE = 0.97
 """Steps noisier than this lay out the scene, and an error there changes the whole video."""
@@ -53,7 +52,7 @@ class Checks:
         self,
         grid: Grid,
         noise: float,
-        selectors: list[Selector],
+        blocks: int,
         layouts: Layouts,
         stretches: tuple[float, ...],
     ) -> Findings:
@@ -71,8 +70,8 @@ class Checks:
         check = functools.partial(self._check, course, layouts)
         return Findings(
             course.stretches[0],
-            [course.budgets.get(block) for block in range(len(selectors))],
-            [functools.partial(check, *pair) if due else None for pair in enumerate(selectors)],
+            [course.budgets.get(block) for block in range(blocks)],
+            [functools.partial(check, block) if due else None for block in range(blocks)],
         )
 
     def _read(self, course: _Course) -> None:
@@ -93,19 +92,9 @@ class Checks:
         course.stretches, course.squares = (best,), {}
         course.budgets |= found[best]
 
-    def _check(
-        self,
-        course: _Course,
-        layouts: Layouts,
-        block: int,
-        selector: Selector,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        _: Layout,
-    ) -> None:
-        settings = selector, self.ladder, self.config.tail, course.step
+    def _check(self, course: _Course, layouts: Layouts, block: int, sight: Sight) -> None:
         for stretch in course.stretches:
+            ordered = sight._replace(layout=layouts(sight.q.device, stretch))
+            found = probe(ordered, self.ladder, self.config.tail, course.step)
             blocks = course.squares.setdefault(stretch, {})
-            found = probe(q, k, v, layouts(q.device, stretch), *settings)
             blocks[block] = found + blocks.get(block, 0)

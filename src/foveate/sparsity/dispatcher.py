@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
 
@@ -19,8 +20,7 @@ from foveate.sparsity.config import Config, is_dense
 from foveate.sparsity.learner import Learner
 from foveate.sparsity.profiler import STRETCHES
 from foveate.sparsity.report import BlockReport, Tally
-from foveate.sparsity.selector import Selector
-from foveate.sparsity.visit import Keep, Visit
+from foveate.sparsity.visit import Keep, Sight, Visit, Watcher
 
 _PASSES_WITHOUT_STEP = 256
 
@@ -65,7 +65,7 @@ class Dispatcher:
         self.stretch: float | None = None  # of the last pass
         self._training_passes = 0
 
-    def plan(self, now: Pass) -> list[Visit | None]:
+    def plan(self, now: Pass, costs: Callable[[table.Work], table.Costs]) -> list[Visit | None]:
         """A visit for each block, or None for plain dense attention."""
         config = self.config
         if is_dense(config):
@@ -75,7 +75,7 @@ class Dispatcher:
         work = table.Work(backend, now.device, now.dtype, *shape, now.noise is None)
         limit = 1.0
         if config.dispatch == "auto":
-            limit, fits = table.costs(work)
+            limit, fits = costs(work)
             if limit == 0:
                 return self._all_dense(f"sequence too short to gain ({work.tokens} tokens)")
             if not fits:
@@ -86,7 +86,7 @@ class Dispatcher:
 
         selectors = self.learner.selectors(now.device)
         layouts = functools.cache(now.layout)
-        self.stretch, budgets, watchers = self._findings(now, selectors, layouts)
+        self.stretch, budgets, watchers = self._findings(now, layouts)
         layout = functools.partial(layouts, stretch=self.stretch)
         offload = work.selection_bytes * len(self.tallies) > stash.OFFLOAD_BYTES
         visits: list[Visit | None] = []
@@ -103,7 +103,7 @@ class Dispatcher:
                 tally.dense_calls[why] += 1
             else:
                 self.backends.add(backend)
-                visit.keep = self._sparse(tally, found, now.device)
+                visit.keep, visit.shares = self._sparse(tally, found, now.device), found.keep
                 if now.backward:
                     visit.stash = last = stash.Stash(offload, last)
         return visits
@@ -127,20 +127,22 @@ class Dispatcher:
             tally.dense_calls[why] += 1
         return [None] * len(self.tallies)
 
-    def _findings(self, now: Pass, selectors: list[Selector], layouts: Layouts) -> Findings:
-        config, learner = self.config, self.learner
+    def _findings(self, now: Pass, layouts: Layouts) -> Findings:
+        config, learner, blocks = self.config, self.learner, len(self.tallies)
         if config.dispatch == "auto" and now.noise is not None:
             # A model that was trained in one order keeps it.
             stretches = (learner.stretch,) if any(learner.profiles) else STRETCHES
-            found = self.checks.advance(now.grid, now.noise, selectors, layouts, stretches)
+            found = self.checks.advance(now.grid, now.noise, blocks, layouts, stretches)
             if config.mass is None or not learner.learns:
                 return found
             return found._replace(budgets=list(map(_at_least, found.budgets, learner.budgets)))
-        watchers = learner.watchers(selectors, layouts) if now.teaches else [None] * len(selectors)
+        watchers: list[Watcher | None] = [None] * blocks
+        if now.teaches:
+            watchers = learner.watchers(layouts)
         if config.dispatch == "sparse" and not learner.learns:
             share = 0.0 if config.mass else learner.share
             even = Budget((share,) * self.heads, None)
-            return Findings(learner.stretch, [even] * len(selectors), watchers)
+            return Findings(learner.stretch, [even] * blocks, watchers)
         self._training_passes += now.teaches
         if self._training_passes == _PASSES_WITHOUT_STEP and not learner.state["steps"]:
             warnings.warn(
@@ -157,10 +159,11 @@ class Dispatcher:
             tally.keep_sum = tally.keep_sum + fmean(found.keep)
             return least
 
-        def for_mass(q: Tensor, k: Tensor, layout: Layout) -> Tensor:
+        def for_mass(sight: Sight) -> Tensor:
+            q, k, _, layout, _, widen = sight
             wanted = q.new_full((), mass, dtype=torch.float32)
             keep = keep_for_mass(q, k, layout.keys, layout.video(k).shape[1], wanted)
-            keep = keep.maximum(least.to(q.device))
+            keep = widen(keep, 1).maximum(least.to(q.device))
             tally.keep_sum = tally.keep_sum + keep.mean()
             return keep
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from foveate import ranks
 from foveate.ops.attention import DEFAULT_KEEP
-from foveate.ops.order import Layout, Layouts
+from foveate.ops.order import Layouts
 from foveate.sparsity import budget, predictor, profiler
 from foveate.sparsity.config import Config, is_dense
 from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
 from foveate.sparsity.selector import GROUPS, Selector
-from foveate.sparsity.visit import Watcher
+from foveate.sparsity.visit import Sight, Watcher
 
 STEPS_PER_PROFILE = 4, 16  # while some block is in stage 1, and afterwards
 _LEAST_PROFILES = 3
@@ -82,14 +82,14 @@ class Learner:
             return None
         return "recall collapsed" if self.state["collapses"][block] else "predictors not ready"
 
-    def watchers(self, selectors: list[Selector], layouts: Layouts) -> list[Watcher | None]:
+    def watchers(self, layouts: Layouts) -> list[Watcher | None]:
         """For a training pass. Only the first pass of a step is learnt from."""
         if self._lesson is not None or not (self.learns or self._profile_due()):
             return [None] * len(self.names)
         self._lesson = _Lesson({}, {})
         others = layouts if self._profile_due() else None
         watch = functools.partial(self._watch, self._lesson, others, self._fitted())
-        return [functools.partial(watch, *pair) for pair in enumerate(selectors)]
+        return [functools.partial(watch, block) for block in range(len(self.names))]
 
     def _fitted(self) -> bool:
         return not self.learns or bool(self.state["updates"])
@@ -102,32 +102,18 @@ class Learner:
         return bool(waited >= period or self.state["profiles"].min() < _LEAST_PROFILES)
 
     def _watch(
-        self,
-        lesson: _Lesson,
-        others: Layouts | None,
-        fitted: bool,
-        block: int,
-        selector: Selector,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layout: Layout,
+        self, lesson: _Lesson, others: Layouts | None, fitted: bool, block: int, sight: Sight
     ) -> None:
-        turn = int(self.state["steps"])
+        turn, tail = int(self.state["steps"]), self.config.tail
         if others is not None:
-            settings = (
-                [others(q.device, s) for s in STRETCHES],
-                selector,
-                self.share,
-                self.config.tail,
-                turn,
+            layouts = [others(sight.q.device, stretch) for stretch in STRETCHES]
+            lesson.profiles[block] = profiler.measure(sight, layouts, self.share, tail, turn)
+        if (weights := sight.selector.weights) is not None:
+            q, k = sight.layout.video(sight.q), sight.layout.video(sight.k)
+            found = (
+                predictor.gradient(q, k, weights, turn) if fitted else predictor.moments(q, k, turn)
             )
-            lesson.profiles[block] = profiler.measure(q, k, v, layout, *settings)
-        q, k = layout.video(q), layout.video(k)
-        if not fitted:
-            lesson.for_predictors[block] = predictor.moments(q, k, turn)
-        elif selector.weights is not None:
-            lesson.for_predictors[block] = predictor.gradient(q, k, selector.weights, turn)
+            lesson.for_predictors[block] = sight.widen(found, 1)
 
     def step(self) -> None:
         """Pool what the ranks saw since the last call, and learn from it."""

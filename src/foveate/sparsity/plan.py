@@ -1,12 +1,6 @@
-"""How a model's code, compiled or not, reaches a visit.
+"""The operators through which a model's code, compiled or not, reaches a visit."""
 
-A block sees only a ticket: a number in a tensor, which opaque operators exchange for the visit.
-All blocks and steps thus share one dense graph and one sparse graph, whatever was decided.
-"""
-
-import itertools
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -14,11 +8,8 @@ from torch import Tensor
 from foveate.ops.attention import autocast_inputs
 from foveate.ops.dense import dense_attention
 from foveate.ops.reference import wide
+from foveate.sparsity import tickets
 from foveate.sparsity.visit import Visit
-
-_VISITS: WeakValueDictionary[int, Visit] = WeakValueDictionary()
-_NUMBERS = itertools.count()
-_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 class Plan(NamedTuple):
@@ -28,12 +19,10 @@ class Plan(NamedTuple):
     sink: Tensor | None = None
 
 
-def plan_for(visit: Visit, device: torch.device) -> Plan:
-    number = next(_NUMBERS)
-    _VISITS[number] = visit
-    ticket = torch.tensor([number], device="cpu")
-    ticket.visit = visit  # type: ignore[attr-defined]  # lives as long as a graph holds its ticket
-    return Plan(ticket, torch.empty(1, device=device) if visit.keep is None else None)
+def plan_for(visit: Visit | None, device: torch.device) -> Plan:
+    if visit is None:
+        return Plan()
+    return Plan(tickets.issue(visit), torch.empty(1, device=device) if visit.keep is None else None)
 
 
 def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
@@ -46,10 +35,10 @@ def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) ->
     return dense_attention(q, k, v, key_mask)
 
 
-@torch.library.custom_op("foveate::observe", mutates_args=("sink",), tags=_TAGS)
+@torch.library.custom_op("foveate::observe", mutates_args=("sink",), tags=tickets.TAGS)
 def _observe(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor, sink: Tensor) -> None:
     """It claims to write to `sink`, or else the compiler would drop it."""
-    _VISITS[int(ticket)].observe(q, k, v)
+    tickets.redeem(ticket).observe(q, k, v)
 
 
 @_observe.register_fake
@@ -57,10 +46,10 @@ def _(*_: Any) -> None:
     return None
 
 
-@torch.library.custom_op("foveate::visit", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("foveate::visit", mutates_args=(), tags=tickets.TAGS)
 def _forward(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     with torch.no_grad():
-        return _VISITS[int(ticket)].forward(q, k, v)
+        return tickets.redeem(ticket).forward(q, k, v)
 
 
 @_forward.register_fake
@@ -69,7 +58,7 @@ def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), lse, torch.empty_like(lse)
 
 
-@torch.library.custom_op("foveate::visit_backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("foveate::visit_backward", mutates_args=(), tags=tickets.TAGS)
 def _backward(
     d_out: Tensor,
     out: Tensor,
@@ -80,7 +69,7 @@ def _backward(
     v: Tensor,
     ticket: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _VISITS[int(ticket)].backward(d_out, out, lse, peak, q, k, v)
+    return tickets.redeem(ticket).backward(d_out, out, lse, peak, q, k, v)
 
 
 @_backward.register_fake

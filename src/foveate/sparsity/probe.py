@@ -7,7 +7,7 @@ from foveate.kernels import GROUP
 from foveate.ops.dense import dense_attention
 from foveate.ops.order import Layout, spread
 from foveate.ops.sparse import attend
-from foveate.sparsity.selector import Selector
+from foveate.sparsity.visit import Sight
 
 _GROUPS = 8
 
@@ -18,17 +18,9 @@ def sampled_groups(layout: Layout, turn: int) -> tuple[Tensor, Tensor]:
     return groups, layout.queries.view(-1, GROUP)[groups]
 
 
-def probe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: Layout,
-    selector: Selector,
-    shares: tuple[float, ...],
-    tail: bool,
-    turn: int,
-) -> Tensor:
+def probe(sight: Sight, shares: tuple[float, ...], tail: bool, turn: int) -> Tensor:
     """`[1 + shares, heads]`: the exact output's squared norm, then each share's squared error."""
+    q, k, v, layout, selector, widen = sight
     groups, rows = sampled_groups(layout, turn)
     sampled = q[:, rows.flatten().clamp(min=0)]
     exact = dense_attention(sampled, k, v, layout.key_mask(k.shape[1])).float()
@@ -40,4 +32,4 @@ def probe(
     state = attend(copies, k, v, selection, layout._replace(queries=order), tail, selector.backend)
     errors = state.out.unflatten(1, (len(shares), -1)) - exact[:, None]
     squares = torch.cat([exact[:, None], errors], 1).square().sum((0, 4))
-    return (squares * (rows.flatten() >= 0)[:, None]).sum(1).float()
+    return widen((squares * (rows.flatten() >= 0)[:, None]).sum(1).float(), 1)

@@ -12,6 +12,7 @@ from foveate.ops.order import Layout
 from foveate.ops.reference import chunks, without_autocast
 from foveate.sparsity.probe import probe, sampled_groups
 from foveate.sparsity.selector import GROUPS, Selector
+from foveate.sparsity.visit import Sight
 
 SHARES = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75)
 """The shares of keys at which a profile is measured. Stored profiles depend on them."""
@@ -53,26 +54,28 @@ _ROWS = (1, len(SHARES), len(SHARES), len(GROUPS) - 1, 1 + len(SHARES), len(STRE
 ROWS = sum(_ROWS)
 
 
-@without_autocast
-def measure(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: Layout,
-    others: Sequence[Layout],
-    selector: Selector,
-    keep: float,
-    tail: bool,
-    turn: int,
-) -> Tensor:
+def measure(sight: Sight, others: Sequence[Layout], keep: float, tail: bool, turn: int) -> Tensor:
     """A `Profile` of one video of the batch, packed as `[ROWS, heads]`.
 
     Overlap and orders are measured at `keep`. `others` has a layout for each of `STRETCHES`.
     """
-    one = turn % q.shape[0], None
-    q, k, v = q[one], k[one], v[one]
+    one = turn % sight.q.shape[0], None
+    q, k, v, layout, selector, widen = sight
     if (mask := layout.text_mask) is not None:
         layout, *others = (each._replace(text_mask=mask[one]) for each in (layout, *others))
+    sight = Sight(q[one], k[one], v[one], layout, selector, widen)
+    plain = sight._replace(selector=selector._replace(group=GROUP))
+    squares = _relative(probe(sight, SHARES, tail, turn))
+    orders = [probe(plain._replace(layout=other), (keep,), tail, turn) for other in others]
+    masses = widen(_masses(sight.q, sight.k, layout, selector, keep, turn), 1)
+    return torch.cat([masses, squares, *(_relative(each)[1:] for each in orders)])
+
+
+@without_autocast
+def _masses(
+    q: Tensor, k: Tensor, layout: Layout, selector: Selector, keep: float, turn: int
+) -> Tensor:
+    """The rows of a `Profile` before `squares`."""
     groups, rows = sampled_groups(layout, turn)
     own = selector._replace(group=GROUP).try_shares(q, k, layout, groups, (*SHARES, keep))[0]
     wider = [
@@ -99,10 +102,7 @@ def measure(
         held, alone, shared = held.split([len(SHARES), 1, len(wider)], 1)
         overlap = shared / alone.clamp(min=1e-30)
         parts.append(torch.cat([sparsity[:, None], held, best.sum(1), overlap], 1))
-    squares = _relative(probe(q, k, v, layout, selector, SHARES, tail, turn))
-    plain = selector._replace(group=GROUP)
-    orders = [_relative(probe(q, k, v, other, plain, (keep,), tail, turn))[1:] for other in others]
-    return torch.cat([torch.cat(parts).T, squares, *orders])
+    return torch.cat(parts).T
 
 
 def _relative(squares: Tensor) -> Tensor:

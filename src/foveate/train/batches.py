@@ -15,7 +15,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate import ranks
 from foveate.data.cache import Item, load
 from foveate.data.clips import Bucket
 from foveate.data.encoders import Latents
@@ -84,8 +83,8 @@ class Batches:
             frames = min(frames, settings.short.frames)
         length = self.latents.shape(frames, *bucket[1:])[1]
         each, first = self.size(step) * settings.accumulate, cursors.get(str(bucket), 0)
-        windows = []
-        for number in range(ranks.rank() * each, (ranks.rank() + 1) * each):
+        windows, (replica, replicas) = [], settings.replica()
+        for number in range(replica * each, (replica + 1) * each):
             epoch, place = divmod(first + number, len(self.buckets[bucket]))
             item = self._shuffled(bucket, epoch)[place]
             dice, latents = random.Random(f"{settings.seed}/{step}/{number}"), load(item.latents)
@@ -94,7 +93,7 @@ class Batches:
             text = load(self.uncaptioned if dice.random() < settings.uncaptioned else item.text)
             window = latents.narrow(1, start, length).clone()
             windows.append(Window(window, text, dice.gauss(), dice.getrandbits(63)))
-        return Draw(step, windows, {**cursors, str(bucket): first + each * ranks.count()})
+        return Draw(step, windows, {**cursors, str(bucket): first + each * replicas})
 
     def draws(self, done: int, cursors: Cursors) -> Iterator[Draw]:
         """Those of the steps after `done`. Each is read from disk while the last one trains."""

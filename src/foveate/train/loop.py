@@ -108,8 +108,8 @@ class Loop:
             caught = stack.enter_context(_signals_deferred())
             # Each bucket may need a graph for short windows, and plain, watched and sparse ones.
             graphs = 256 + 4 * len(batches.buckets)
-            limits = {"recompile_limit": graphs, "accumulated_recompile_limit": graphs}
-            stack.enter_context(torch._dynamo.config.patch(**limits))
+            limits: Any = {"recompile_limit": graphs, "accumulated_recompile_limit": graphs}
+            stack.enter_context(torch._dynamo.config.patch(limits))
             advance = stack.enter_context(bar("Training", settings.steps, done))
             for drawn in batches.draws(done, self.progress.cursors):
                 self.optimizer.param_groups[0]["lr"] = learning_rate(settings, drawn.step)

@@ -29,8 +29,8 @@ def held_out_batches(
 
     Every window meets `levels` noise levels across training's. The noise is the same in every run.
     """
-    count, rounds = len(items) * levels, math.ceil(len(items) * levels / ranks.count())
-    for number in range(ranks.rank(), rounds * ranks.count(), ranks.count()):
+    count, (replica, replicas) = len(items) * levels, settings.replica()
+    for number in range(replica, math.ceil(count / replicas) * replicas, replicas):
         item = items[number % len(items)]
         clean = load(item.latents)[:, : latents.shape(*item.bucket)[1]]
         normal = NormalDist().inv_cdf((number % count + 0.5) / count)
@@ -44,7 +44,7 @@ def validation_loss(model: Any, corpus: Corpus, settings: Settings, levels: int 
     # Uncompiled, since a few passes would not repay another compilation.
     with torch.compiler.set_stance("force_eager"):
         total = sum(loss_of(model, batch) * counts for batch, counts in batches)
-    return ranks.tally(float(total))[0] / (len(corpus.held_out) * levels)
+    return ranks.tally(float(total))[0] / (len(corpus.held_out) * levels * settings.context)
 
 
 def write_samples(run: Path, step: int, model: Any, corpus: Corpus, recipe: Recipe) -> None:

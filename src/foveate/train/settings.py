@@ -20,7 +20,7 @@ Given = dict[str, Any]
 
 _RATES = {"full": 1e-5, "lora": 1e-4, "predictors": 0.0}
 # What may change when a run is resumed. A new count of ranks needs a new batch or accumulation.
-_FREE = ("steps", "batch", "accumulate", "checkpointing", "compile", "timeout", "data.cache", "log")
+_FREE = ("steps", "batch", "accumulate", "context", "checkpointing", "compile", "timeout", "log")
 
 
 class Job(NamedTuple):
@@ -147,7 +147,7 @@ def resumed_job(run: Path, given: Given) -> Job:
         given = {**given, "model": model if isinstance(model, str) else model.name}
     settings = Settings.parse(merged(stored, given))
     for (name, was), (_, now) in zip(_flat(stored), _flat(settings.model_dump()), strict=True):
-        if was != now and name not in _FREE and name.split(".")[0] not in _FREE:
+        if was != now and name != "data.cache" and name.split(".")[0] not in _FREE:
             raise ValueError(
                 f"{run} was started with {name}={was}, not {now}; repeat its settings or choose "
                 "another folder"

@@ -1,5 +1,6 @@
 """The training job: start or resume a run, take its steps, and leave a model."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,13 +22,14 @@ from foveate.train.settings import Given, Job, new_job, resumed_job
 _LOCK = ".lock"
 
 
-def train(source: Path, run: Path, given: Given, attach: Attach = apply) -> None:
+def train(source: Path, run: Path, given: Given, attach: Attach | None = None) -> None:
     """Train on the clips of `source`, alone or under torchrun. A `run` that exists is resumed."""
     job = _job(run, given)
     with ranks.launched(job.settings.timeout):
         device = best_device()
         resolve(job.settings.attention.backend, device, compute_dtype(device), 128)
         clips = read_manifest(source)
+        attach = attach or functools.partial(apply, group=ranks.neighbours(job.settings.context))
         with _held(run):
             job, last = _job(run, given), checkpoint.latest(run)  # it may have moved on meanwhile
             if last is not None:
