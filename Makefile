@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest-triton lint
+.PHONY: demo test test-oldest-triton test-every-card lint
 
 demo: $(VENV)/.installed
 	$(BIN)/foveate demo $(CLIPS) --out demo
@@ -13,10 +13,19 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST)
 
-# The kernels must also compile, and fit each card, under the oldest Triton that is supported.
-test-oldest-triton: $(VENV)/.installed-dev
-	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/oldest triton==3.6.0
-	PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) tests/kernels/test_compile.py -k triton
+# The kernels must also compile, and fit, under the oldest Triton that is supported.
+OLDEST = PYTHONPATH=$(abspath $(VENV))/oldest
+COMPILING = $(PYTEST) tests/kernels/test_compile.py
+
+test-oldest-triton: $(VENV)/oldest
+	$(OLDEST) $(COMPILING) -k "triton and (90 or 89)"
+
+test-every-card: $(VENV)/oldest
+	$(COMPILING) -k triton -m ""
+	$(OLDEST) $(COMPILING) -k triton -m ""
+
+$(VENV)/oldest: $(VENV)/.installed-dev
+	$(BIN)/pip install --no-deps --upgrade --target $@ triton==3.6.0
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

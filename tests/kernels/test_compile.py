@@ -11,12 +11,21 @@ from pathlib import Path
 import pytest
 import torch
 
+# Each takes half a minute, so the usual run has every card and every head size, but not every pair.
+USUAL = {(90, 128), (80, 64), (89, 256), (100, 128), (120, 64)}
 
-@pytest.mark.parametrize("capability", [90, 80, 89, 100, 120])
-def test_the_triton_kernels_fit_shared_memory(capability):
+
+@pytest.mark.parametrize(
+    ("capability", "dim"),
+    [
+        pytest.param(*pair, marks=() if pair in USUAL else pytest.mark.exhaustive)
+        for pair in itertools.product([90, 80, 89, 100, 120], [64, 128, 256])
+    ],
+)
+def test_the_triton_kernels_fit_shared_memory(capability, dim):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_for.py")
-    command = [sys.executable, script, str(capability), "64", "128", "256"]
+    command = [sys.executable, script, str(capability), str(dim)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     found = json.loads(done.stdout)
