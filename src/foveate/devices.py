@@ -1,5 +1,6 @@
 """Where the commands run, in what precision, and how long work takes there."""
 
+import functools
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -21,6 +22,12 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 
 def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, compute_dtype(device) == torch.bfloat16)
+
+
+@functools.lru_cache(maxsize=4096)
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A tensor that must not be changed. It is cached, since a copy to the GPU waits for it."""
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 def device_name(device: torch.device) -> str:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,9 +12,6 @@ from torch import Tensor
 from foveate.sparsity.config import Config, changed
 from foveate.sparsity.profiler import STRETCHES
 from foveate.sparsity.report import Report
-
-if TYPE_CHECKING:
-    pass
 
 _STATE_VERSION = 1
 _DDP = torch.nn.parallel.DistributedDataParallel

@@ -4,12 +4,11 @@ from numbers import Integral, Real
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from foveate.kernels import GROUP
 from foveate.ops.backends import check_backend
 from foveate.ops.dense import dense_attention
-from foveate.ops.order import Grid, layout_of
+from foveate.ops.order import Grid, key_mask, layout_of
 from foveate.ops.selection import keep_for_mass, select
 from foveate.ops.sparse import attend
 
@@ -65,9 +64,7 @@ def attention(
     if text_tokens == 0:
         text_mask = None
     if backend == "auto" and (keep == 1 or mass == 1):
-        sides = (0, video) if text_first else (video, 0)
-        key_mask = None if text_mask is None else pad(text_mask, sides, value=True)
-        return dense_attention(q, k, v, key_mask)
+        return dense_attention(q, k, v, key_mask(text_mask, 0 if text_first else video, q.shape[1]))
     if text_tokens > 0 and text_mask is None:
         text_mask = q.new_ones(q.shape[0], text_tokens, dtype=torch.bool)
 

@@ -33,16 +33,16 @@ class Layout(NamedTuple):
             return x
         return x[:, : self.text_start] if self.text_start else x[:, self.text_mask.shape[1] :]
 
-    def key_mask(self, tokens: int) -> Tensor | None:
-        """`[batch, tokens]`, for dense attention."""
-        if self.text_mask is None:
-            return None
-        after = tokens - self.text_start - self.text_mask.shape[1]
-        return pad(self.text_mask, (self.text_start, after), value=True)
-
 
 Layouts = Callable[[torch.device, float], Layout]
 """A sequence's layout on a device, for a stretch."""
+
+
+def key_mask(text_mask: Tensor | None, text_start: int, tokens: int) -> Tensor | None:
+    """`[batch, tokens]` for dense attention: the text's mask, and true for the video."""
+    if text_mask is None:
+        return None
+    return pad(text_mask, (text_start, tokens - text_start - text_mask.shape[1]), value=True)
 
 
 def cube_order(grid: Grid, stretch: float = 1.0) -> Tensor:

@@ -48,7 +48,7 @@ def attend_forward(
 
 
 @attend_forward.register_fake
-def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     lse = reference.wide(q.new_empty(q.shape[:3]))
     return q.new_empty(q.shape), lse, torch.empty_like(lse)
 

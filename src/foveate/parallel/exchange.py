@@ -1,6 +1,5 @@
 """The uneven all-to-all between some tokens of all heads, and all tokens of some heads."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,12 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from foveate.devices import constant
 from foveate.sparsity import tickets
-
-
-@functools.lru_cache(maxsize=4096)
-def _index(heads: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(heads, dtype=torch.int64, device=device)
 
 
 @dataclass(eq=False)
@@ -37,10 +32,10 @@ class Exchange:
         self.own = self.heads[self.rank]
 
     def index(self, device: torch.device) -> Tensor:
-        return _index(self.own or (0,), device)
+        return constant(self.own or (0,), torch.int64, device)
 
     def _by_owner(self, device: torch.device) -> Tensor:
-        return _index(sum(self.heads, ()), device)
+        return constant(sum(self.heads, ()), torch.int64, device)
 
     def _sizes(self, shared: bool) -> tuple[list[int], list[int]]:
         """Rows to or from each rank: on the side of tokens, and on the side of heads."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foveate.devices import constant
 from foveate.ops.backends import resolve
 from foveate.ops.order import Grid, Layout, Layouts, layout_of
 from foveate.ops.selection import keep_for_mass
@@ -47,12 +48,6 @@ class Pass(NamedTuple):
     def layout(self, device: torch.device, stretch: float) -> Layout:
         mask = None if self.text_mask is None else self.text_mask.to(device)
         return layout_of(self.grid, device, mask, stretch=stretch)
-
-
-@functools.lru_cache(maxsize=256)
-def _on_device(keep: tuple[float, ...], device: torch.device) -> Tensor:
-    # Cached, since a copy from the host waits for the GPU.
-    return torch.tensor(keep, dtype=torch.float32, device=device)
 
 
 class Dispatcher:
@@ -154,7 +149,7 @@ class Dispatcher:
         tally.sparse_calls += 1
         if found.error is not None:
             tally.error = max(tally.error or 0.0, found.error)
-        least, mass = _on_device(found.keep, device), self.config.mass
+        least, mass = constant(found.keep, torch.float32, device), self.config.mass
         if mass is None or self.learner.learns:
             tally.keep_sum = tally.keep_sum + fmean(found.keep)
             return least

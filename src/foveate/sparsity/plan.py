@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveate.ops.attention import autocast_inputs
 from foveate.ops.dense import dense_attention
-from foveate.ops.reference import wide
+from foveate.ops.sparse import empty_outputs
 from foveate.sparsity import tickets
 from foveate.sparsity.visit import Visit
 
@@ -52,10 +52,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor) -> tuple[Tensor, T
         return tickets.redeem(ticket).forward(q, k, v)
 
 
-@_forward.register_fake
-def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    lse = wide(q.new_empty(q.shape[:3]))
-    return q.new_empty(q.shape), lse, torch.empty_like(lse)
+_forward.register_fake(empty_outputs)
 
 
 @torch.library.custom_op("foveate::visit_backward", mutates_args=(), tags=tickets.TAGS)

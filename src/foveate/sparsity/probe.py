@@ -5,7 +5,7 @@ from torch import Tensor
 
 from foveate.kernels import GROUP
 from foveate.ops.dense import dense_attention
-from foveate.ops.order import Layout, spread
+from foveate.ops.order import Layout, key_mask, spread
 from foveate.ops.sparse import attend
 from foveate.sparsity.visit import Sight
 
@@ -23,7 +23,9 @@ def probe(sight: Sight, shares: tuple[float, ...], tail: bool, turn: int) -> Ten
     q, k, v, layout, selector, widen = sight
     groups, rows = sampled_groups(layout, turn)
     sampled = q[:, rows.flatten().clamp(min=0)]
-    exact = dense_attention(sampled, k, v, layout.key_mask(k.shape[1])).float()
+    exact = dense_attention(
+        sampled, k, v, key_mask(layout.text_mask, layout.text_start, k.shape[1])
+    ).float()
 
     # Each share gets its own copy of the groups, so one call tries them all.
     copies = sampled.repeat(1, len(shares), 1, 1)
