@@ -7,14 +7,16 @@ from foveate.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from foveate.models.handle import apply
+    from foveate.models.standin import VideoAttention
     from foveate.ops.attention import attention
     from foveate.sparsity.config import Config
 
-__all__ = ["Config", "apply", "attention"]
+__all__ = ["Config", "VideoAttention", "apply", "attention"]
 
 # Loaded on first use, so that the command line answers before PyTorch is imported.
 _HOMES = {
     "Config": "foveate.sparsity.config",
+    "VideoAttention": "foveate.models.standin",
     "apply": "foveate.models.handle",
     "attention": "foveate.ops.attention",
 }

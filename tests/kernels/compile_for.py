@@ -42,7 +42,9 @@ def main(capability, dims):
     for dim in dims:
         x = torch.zeros(1, 256, 2, dim, dtype=torch.bfloat16)
         keep, sample = torch.ones(1, 2, 2), torch.arange(256, dtype=torch.int32)
-        selection = select.select(x, x, *layout[:2], keep, sample, 256, "triton")
+        criteria = select.aim(x, layout.queries, x, sample, sample, keep)
+        select.mark(criteria, x, layout.keys, 256, sample, "triton")
+        selection = select.mark(criteria, x, layout.keys, 256, None, "triton")
         call = attend.Call(x, x, x, selection, *layout, True)
         state = attend.forward(call, "triton")
         attend.backward(call, attend.Upstream(*state[:2], *state), "triton")

@@ -2,17 +2,21 @@
 
 import copy
 import os
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import foveate
 from foveate import ranks
+from foveate.parallel.splits import all_splits
 from foveate.sparsity import table
 from tests import processes, wans
 from tests.models import test_hunyuan as hunyuan
+from tests.parallel import layouts, traces
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="ranks cannot share one GPU")
 SPARSE = {"keep": 0.3, "dispatch": "sparse"}
@@ -44,47 +48,78 @@ def matches(group, model, given, settings, steps=1, prepare=lambda model: None):
         torch.testing.assert_close(many.state_dict(), one.state_dict(), rtol=1e-2, atol=1e-3)
         many.load_state_dict(one.state_dict())  # or else rounding would tip a key over a threshold
     assert many.report().keep == pytest.approx(one.report().keep, rel=1e-3)
+    many.remove()
     return many
 
 
-def recording():
-    """The collectives that this rank calls, with the sizes of each all-to-all."""
-    calls = []
-
-    def noted(name, real):
-        def call(*arguments, **keywords):
-            calls.append((name, *arguments[2:4]))
-            return real(*arguments, **keywords)
-
-        setattr(dist, name, call)
-
-    for name in ("all_to_all_single", "all_reduce", "all_gather"):
-        noted(name, getattr(dist, name))
-    return calls
-
-
-def layouts(group):
-    group_size, calls = group.size(), recording()
-    heads = {2: 3, 3: 4, 4: 3, 8: 12}[group_size]
-    for settings in ({}, SPARSE):
+def models(group):
+    """12 heads on 8 ranks, 3 on 4, and 103 tokens, which leave all ranks but one with none."""
+    heads, splits = {2: 3, 3: 4, 4: 3, 8: 12}[group.size()], all_splits(group.size())
+    for number, split in enumerate(splits):
         model = wans.transformer(num_attention_heads=heads, num_layers=1)
-        matches(group, model, wans.inputs((1, 1, 103)), settings)
-        matches(group, hunyuan.transformer(), hunyuan.inputs(), settings)
+        for settings in ({}, SPARSE):
+            settings = {**settings, "layout": str(split)}
+            if number in (0, len(splits) - 1):
+                matches(group, model, wans.inputs((1, 1, 103)), settings)
+            if (number + bool(settings.get("keep"))) % 2:
+                matches(group, hunyuan.transformer(), hunyuan.inputs(), settings)
+            else:
+                matches(group, model, wans.inputs((3, 10, 13)), settings)
 
-    # NCCL pairs calls by their order alone, and each size sent must be the size expected.
-    everyone = [None] * group_size
-    dist.all_gather_object(everyone, calls, group=group)
-    assert any(name == "all_to_all_single" for name, *_ in calls)
-    for same in zip(*everyone, strict=True):
-        assert len({name for name, *_ in same}) == 1
-        if same[0][0] == "all_to_all_single":
-            arriving, sent = (torch.tensor([call[i] for call in same]) for i in (1, 2))
-            assert torch.equal(arriving, sent.T)
+
+def saved_bytes(model, given):
+    saved = {}
+
+    def note(x):
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        model(**given)
+    return sum(saved.values())
+
+
+def memory(group):
+    model, given = wans.transformer(num_attention_heads=4), wans.inputs((4, 16, 32))
+    with foveate.apply(model, **SPARSE):
+        alone = saved_bytes(model, given)
+    for layout in ("heads", "sequence"):
+        foveate.apply(model, group=group, layout=layout, **SPARSE)
+        assert saved_bytes(model, given) < 1.15 * alone / group.size()
+
+
+def guidance(group):
+    table.costs = lambda work: table.Costs(0.25)
+    pipe, calls = wans.pipeline(), []
+
+    def end_guidance(pipe, step, *_):
+        pipe._guidance_scale = 1.0 if step >= 3 else 5.0
+        return {}
+
+    pipe.transformer.blocks[0].register_forward_pre_hook(lambda _, x: calls.append(len(x[0])))
+    # The first step shows that there are two branches. Every later one is a single pass.
+    for options, passes in (({}, 7), ({"callback_on_step_end": end_guidance}, 7)):
+        with foveate.apply(pipe, tolerance=1.0):
+            want = wans.sample(pipe, steps=6, **options)
+        calls.clear()
+        with foveate.apply(pipe, group=group, tolerance=1.0, split_guidance=True) as handle:
+            torch.testing.assert_close(wans.sample(pipe, steps=6, **options), want)
+        assert len(calls) == passes and handle.report().sparse_calls
+    assert "forward" not in vars(pipe.transformer)
+
+    given, calls[:] = wans.inputs(batch=2), []
+    with torch.no_grad():
+        want = pipe.transformer(**given).sample
+        foveate.apply(pipe.transformer, group=group, split_guidance=True)
+        torch.testing.assert_close(pipe.transformer(**given).sample, want)
+    assert calls == [2, 1]
 
 
 def features(group):
     given = wans.inputs((3, 6, 9), batch=2)
-    matches(group, wans.transformer(), given, {"mass": 0.4, "dispatch": "sparse"})
+    for layout in ("heads", "sequence"):
+        by_mass = {"mass": 0.4, "dispatch": "sparse", "layout": layout}
+        matches(group, wans.transformer(num_layers=1), given, by_mass)
     matches(group, wans.transformer(), {**given, "timestep": 999 * torch.rand(2, 162)}, SPARSE)
 
     def checkpoint_and_compile(model):
@@ -93,17 +128,24 @@ def features(group):
 
     learned = {**SPARSE, "selector": "learned", "recall": 0.3}
     model = wans.transformer(num_layers=1)
-    assert matches(group, model, given, learned, 5, checkpoint_and_compile).report().sparse_calls
+    for layout in ("heads", "sequence"):
+        settings = {**learned, "layout": layout}
+        handle = matches(group, copy.deepcopy(model), given, settings, 5, checkpoint_and_compile)
+        assert handle.report().sparse_calls
 
     table.costs = lambda work: table.Costs(0.25 + 0.1 * group.rank())
     pipe = wans.pipeline()
     with foveate.apply(pipe, tolerance=1.0):
         want = wans.sample(pipe, steps=6)
-    handle = foveate.apply(pipe, group=group, tolerance=1.0)
-    torch.testing.assert_close(wans.sample(pipe, steps=6), want)
-    assert handle.report().sparse_calls > 0
+    for layout in ("heads", "sequence"):
+        handle = foveate.apply(pipe, group=group, tolerance=1.0, layout=layout)
+        torch.testing.assert_close(wans.sample(pipe, steps=6), want)
+        assert handle.report().sparse_calls > 0 and f"Last layout: {layout}" in str(handle.report())
 
-    with pytest.raises(ValueError, match="different encoder_hidden_states"):
+    with pytest.raises(ValueError, match="needs a multiple of 2 ranks, not 3"):
+        foveate.apply(pipe, group=group, layout="heads:2")
+
+    with pytest.raises(ValueError, match="different hidden_states"):
         wans.sample(pipe, seed=group.rank())
     with pytest.raises(ValueError, match="different shapes"):
         wans.sample(pipe, (3, 6, 9 + group.rank()))
@@ -114,12 +156,12 @@ def features(group):
 
 def replicas(group):
     """Two replicas of two ranks each under FSDP2, beside one process with both videos."""
-    own, _ = dist.new_subgroups(2)
+    own = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "context"))["context"]
     alone, given = wans.transformer(), wans.inputs(batch=2)
     model = copy.deepcopy(alone)
     for module in (*model.blocks, model):
         fully_shard(module)
-    foveate.apply(alone, **SPARSE), foveate.apply(model, group=own, **SPARSE)
+    foveate.apply(alone, **SPARSE), foveate.apply(model, group=own, layout="sequence", **SPARSE)
     half = {name: x[group.rank() // 2, None] for name, x in given.items()}
     found = []
     for each, batch in ((alone, given), (model, half)):
@@ -135,7 +177,7 @@ def replicas(group):
 
 
 def run_all(*checks):
-    with ranks.launched(60):
+    with ranks.launched(60), traces.checked():
         for check in checks:
             torch.manual_seed(0)
             check(dist.group.WORLD)
@@ -143,24 +185,32 @@ def run_all(*checks):
 
 @pytest.mark.parametrize(
     ("count", "checks"),
-    [(2, [layouts]), (3, [features, layouts]), (4, [replicas, layouts]), (8, [layouts])],
+    [
+        (2, [models, layouts.long_video, layouts.cap]),
+        (3, [models, features, guidance]),
+        (4, [models, replicas, memory, guidance, layouts.predicted_bytes]),
+        (8, [models]),
+    ],
 )
 def test_ranks_match_one_process(count, checks):
-    assert processes.as_ranks(count, run_all, *checks) == [0] * count
+    assert processes.as_ranks(count, run_all, layouts.every_layout, *checks) == [0] * count
 
 
-def outlive_a_rank():
-    with ranks.launched(20):
+def outlive_a_rank(fate, layout):
+    with ranks.launched(4):
         torch.manual_seed(0)
         model = wans.transformer()
-        foveate.apply(model, group=dist.group.WORLD)
+        foveate.apply(model, group=dist.group.WORLD, layout=layout)
         if ranks.rank() == 1:
-            model.blocks[1].register_forward_pre_hook(lambda *_: os._exit(9))
-        model(**wans.inputs())
+            model.blocks[1].register_forward_pre_hook(lambda *_: time.sleep(fate) or os._exit(9))
+        with pytest.raises(ConnectionError, match="another rank has failed") as caught:
+            model(**wans.inputs())
+        os._exit(7 + ("Timed out" in str(caught.value)))
 
 
-def test_a_rank_that_dies_ends_the_job():
-    assert processes.as_ranks(2, outlive_a_rank, timeout=60) == [1, 9]
+@pytest.mark.parametrize(("fate", "layout", "status"), [(0, "heads", 7), (7, "sequence", 8)])
+def test_a_rank_that_dies_or_stalls_ends_the_job(fate, layout, status):
+    assert processes.as_ranks(2, outlive_a_rank, fate, layout, timeout=60) == [status, 9]
 
 
 def test_what_is_no_group_is_refused():

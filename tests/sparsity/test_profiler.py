@@ -8,7 +8,7 @@ from foveate.sparsity import predictor
 from foveate.sparsity.probe import probe
 from foveate.sparsity.profiler import SHARES, Profile, measure
 from foveate.sparsity.selector import Selector
-from foveate.sparsity.visit import Sight
+from foveate.sparsity.site import Sight
 from tests import oracle
 
 CPU = torch.device("cpu")

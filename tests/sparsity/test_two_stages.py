@@ -161,7 +161,7 @@ def test_each_head_gets_the_keys_that_its_mass_needs():
     model.blocks[0].attn1.norm_q.weight.data[:64] = 0
     handle = foveate.apply(model, selector="learned", dispatch="sparse", mass=0.5, recall=0.3)
     take_steps(model, handle, range(4))
-    flat, sharp = handle._patches[""].dispatcher.learner.budgets[0].keep
+    flat, sharp = handle._patches[""].engine.dispatcher.learner.budgets[0].keep
     assert flat == pytest.approx(0.5, abs=0.02) and sharp < 0.48
 
 
@@ -331,7 +331,7 @@ def test_offloaded_selections_give_the_same_gradients(checkpointed, monkeypatch)
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(**given).sample.float().square().mean()
-        stashes = [plan.ticket.holder.stash for plan, _ in handle._patches[""].plans]
+        stashes = [plan.ticket.holder.stash for plan, _ in handle._patches[""].engine.plans]
         assert all((s._held is None) == (limit == 0) for s in stashes)
         loss.backward()
         results.append(torch.cat([b.attn1.to_v.weight.grad.flatten() for b in model.blocks]))

@@ -18,7 +18,7 @@ from foveate.sparsity import budget, predictor, profiler
 from foveate.sparsity.config import Config
 from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
 from foveate.sparsity.selector import Selector
-from foveate.sparsity.visit import Sight
+from foveate.sparsity.site import Sight
 from foveate.train.step import Batch, loss_of
 
 

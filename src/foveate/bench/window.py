@@ -31,12 +31,12 @@ def window(grid: Grid, keep: float, device: torch.device) -> Tensor:
 def attach_windows(model: Any, config: Config) -> Handle:
     """`apply`, with windows in the place of selection."""
     handle = apply(model, config)
-    patch: Any = handle._patches[""]
+    engine: Any = handle._patches[""].engine
 
     class Windows(Selector):
         def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:
-            chosen = window(patch.now.grid, config.keep, q.device)
+            chosen = window(engine.now.grid, config.keep, q.device)
             return chosen.expand(q.shape[0], q.shape[2], -1, -1).contiguous()
 
-    patch.dispatcher.learner.untrained = Windows(config.backend)
+    engine.dispatcher.learner.untrained = Windows(config.backend)
     return handle

@@ -6,10 +6,12 @@ import sys
 import typer
 
 from foveate.cli.bench import bench
+from foveate.cli.cluster import cluster
 from foveate.cli.compare import compare
 from foveate.cli.data import data
 from foveate.cli.demo import demo
 from foveate.cli.generate import generate
+from foveate.cli.plan import plan
 from foveate.cli.study import study
 from foveate.cli.train import train
 from foveate.progress import printable
@@ -20,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, data, train, generate, compare, bench, study):
+for command in (demo, data, train, generate, compare, plan, cluster, bench, study):
     app.command()(command)
 
 
@@ -33,6 +35,11 @@ def main() -> None:
     except (OSError, ValueError, ImportError, ArithmeticError, MemoryError) as error:
         sys.exit(f"Error: {printable(' '.join(str(error).split())) or type(error).__name__}")
     except RuntimeError as error:
-        if "out of memory" not in str(error) and "can't allocate memory" not in str(error):
-            raise
-        sys.exit("Error: out of memory; try fewer frames or a smaller size")
+        if "out of memory" in str(error) or "can't allocate memory" in str(error):
+            sys.exit("Error: out of memory; try fewer frames or a smaller size")
+        if "/gloo/" in str(error) or type(error).__name__.startswith("Dist"):
+            cause = printable(str(error).strip().splitlines()[0])
+            sys.exit(
+                f"Error: another rank has failed, or did not answer within the timeout: {cause}"
+            )
+        raise

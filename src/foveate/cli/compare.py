@@ -8,6 +8,7 @@ from foveate.cli.tables import print_table
 from foveate.progress import is_speaker
 
 
+@options.grouped(video=options.VIDEO, attention=options.SAMPLING)
 def compare(
     model: options.Model,
     prompt: Annotated[
@@ -15,41 +16,25 @@ def compare(
     ] = None,
     out: Annotated[Path, Option(help="The folder for the videos and figures.")] = Path("compare"),
     lora: options.Lora = None,
-    negative_prompt: options.NegativePrompt = "",
     seed: options.Seed = 0,
-    frames: options.Frames = None,
-    height: options.Height = None,
-    width: options.Width = None,
-    steps: options.Steps = None,
-    guidance: options.Guidance = None,
-    keep: options.Keep = None,
-    mass: options.Mass = None,
-    tail: options.Tail = None,
-    selector: options.Selector = None,
-    dispatch: options.Dispatch = None,
-    tolerance: options.Tolerance = None,
-    backend: options.Backend = None,
+    timeout: options.Timeout = None,
+    *,
+    video: options.Flags,
+    attention: options.Flags,
 ) -> None:
     """Generate with dense attention and with Foveate from the same seeds, and compare."""
     from foveate import ranks
     from foveate.generate import compare as job
     from foveate.generate.samplers import load_sampler
+    from foveate.sparsity.config import changed
 
-    with ranks.launched():
+    with ranks.launched(timeout):
         sampler = load_sampler(model, lora)
-        attention = options.attention_config(
-            sampler.attention,
-            keep=keep, mass=mass, tail=tail, selector=selector,
-            dispatch=dispatch, tolerance=tolerance, backend=backend,
-        )  # fmt: skip
         requests = [
-            sampler.request(
-                prompt=text, negative_prompt=negative_prompt, seed=seed + index,
-                frames=frames, height=height, width=width, steps=steps, guidance=guidance,
-            )
+            sampler.request(prompt=text, seed=seed + index, **video)
             for index, text in enumerate(prompt or sampler.prompts[:6] or [_PROMPT])
-        ]  # fmt: skip
-        results = job.compare(sampler, requests, attention, out)
+        ]
+        results = job.compare(sampler, requests, changed(sampler.attention, **attention), out)
     if is_speaker():
         print_comparison(results)
         print(f"The videos, dense on the left, and {job.RESULTS} are in {out}")

@@ -1,19 +1,23 @@
 """Options that several commands share."""
 
+import functools
+import inspect
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from foveate.progress import is_speaker, printable
 
-if TYPE_CHECKING:
-    from foveate.sparsity.config import Config
-
 
 def _attention(*names: str, help: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Attention")
+
+
+def _ranks(*names: str, **keywords: Any) -> Any:
+    return Option(*names, **keywords, rich_help_panel="Under torchrun")
 
 
 def _data(help: str) -> Any:
@@ -36,32 +40,66 @@ Toml = Annotated[Path | None, Option(help="A TOML file of settings, which flags 
 Lora = Annotated[Path | None, Option(help="A LoRA: a run, a folder or a .safetensors file.")]
 Model = Annotated[str, Argument(help="A run, a diffusers folder or a hub id.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seed of the random numbers.")]
-NegativePrompt = Annotated[str, Option(help="What guidance steers away from.")]
 
-Keep = Annotated[float | None, _attention(help="Share of keys attended exactly.")]
-Mass = Annotated[float | None, _attention(help="Instead of --keep, share of attention to hold.")]
-Tail = Annotated[bool | None, _attention("--tail/--no-tail", help="Estimate the other keys.")]
-Selector = Annotated[str | None, _attention(help="pooled or learned.")]
-Dispatch = Annotated[str | None, _attention(help="auto, sparse or dense.")]
-Tolerance = Annotated[float | None, _attention(help="Error of a block that auto allows.")]
-Backend = Annotated[str | None, _attention(help="auto, reference, triton or hopper.")]
+Timeout = Annotated[float | None, _ranks(min=1, help="Seconds to wait for other ranks; 1800.")]
 
 Sizes = Annotated[list[str] | None, _data("A bucket's HEIGHTxWIDTH; may be repeated.")]
 Lengths = Annotated[list[int] | None, _data("A bucket's frames; may be repeated.")]
 Fps = Annotated[float | None, _data("Resample the clips to this frame rate.")]
 
-Frames = Annotated[int | None, _video("Number of frames.")]
-Height = Annotated[int | None, _video("In pixels.")]
-Width = Annotated[int | None, _video("In pixels.")]
-Steps = Annotated[int | None, _video("Denoising steps.")]
-Guidance = Annotated[float | None, _video("Guidance scale; 1 turns it off.")]
+Keep = Annotated[float | None, _attention(help="Share of keys attended exactly.")]
+Backend = Annotated[str | None, _attention(help="auto, reference, triton or hopper.")]
+ATTENTION = {
+    "keep": Keep,
+    "mass": Annotated[float | None, _attention(help="Instead of --keep, share of attention held.")],
+    "tail": Annotated[bool | None, _attention("--tail/--no-tail", help="Estimate the other keys.")],
+    "selector": Annotated[str | None, _attention(help="pooled or learned.")],
+    "dispatch": Annotated[str | None, _attention(help="auto, sparse or dense.")],
+    "tolerance": Annotated[float | None, _attention(help="Error of a block that auto allows.")],
+    "backend": Backend,
+    "layout": Annotated[str | None, _ranks(help="auto, heads, sequence, heads:N or sequence:N.")],
+    "cluster": Annotated[str | None, _ranks(help="A file that describes the nodes and links.")],
+    "remote_keys": Annotated[float | None, _ranks(help="Cap on the share of remote keys fetched.")],
+}
+SAMPLING = ATTENTION | {
+    "split_guidance": Annotated[
+        bool | None, _ranks("--split-guidance", help="Half of the ranks for each guidance branch.")
+    ],
+}
+VIDEO = {
+    "negative_prompt": Annotated[str | None, Option(help="What guidance steers away from.")],
+    "frames": Annotated[int | None, _video("Number of frames.")],
+    "height": Annotated[int | None, _video("In pixels.")],
+    "width": Annotated[int | None, _video("In pixels.")],
+    "steps": Annotated[int | None, _video("Denoising steps.")],
+    "guidance": Annotated[float | None, _video("Guidance scale; 1 turns it off.")],
+}
+Flags = dict[str, Any]
+_Command = Callable[..., None]
 
 
-def attention_config(base: "Config", **given: Any) -> "Config":
-    """`base`, with the options that were given."""
-    from foveate.sparsity.config import changed
+def grouped(**groups: Flags) -> Callable[[_Command], _Command]:
+    """Give a command each group's flags, which reach it as one dictionary of those that are set."""
 
-    return changed(base, **{name: value for name, value in given.items() if value is not None})
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            for group, flags in groups.items():
+                values = {name: given.pop(name) for name in flags}
+                given[group] = {name: value for name, value in values.items() if value is not None}
+            command(**given)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+        own += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for flags in groups.values()
+            for name, kind in flags.items()
+        ]
+        vars(run)["__signature__"] = inspect.Signature(own)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+        return run
+
+    return decorate
 
 
 def numbers(flag: str, text: str, example: str) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from typer import Exit, Option
 from foveate.cli import options
 
 
+@options.grouped(attention=options.ATTENTION)
 def train(
     clips: options.Clips,
     out: Annotated[Path, Option(help="The run's folder.")],
@@ -24,17 +25,11 @@ def train(
     size: options.Sizes = None,
     frames: options.Lengths = None,
     fps: options.Fps = None,
-    keep: options.Keep = None,
-    mass: options.Mass = None,
-    tail: options.Tail = None,
-    selector: options.Selector = None,
-    dispatch: options.Dispatch = None,
-    tolerance: options.Tolerance = None,
-    backend: options.Backend = None,
+    timeout: options.Timeout = None,
+    *,
+    attention: options.Flags,
 ) -> None:
     """Train or fine-tune a model on clips, with sparse attention. The same command resumes."""
-    attention = {"keep": keep, "mass": mass, "tail": tail, "selector": selector}
-    attention |= {"dispatch": dispatch, "tolerance": tolerance, "backend": backend}
     given = options.training_settings(
         config,
         size,
@@ -45,6 +40,7 @@ def train(
         steps=steps,
         seed=seed,
         context=context,
+        timeout=timeout,
         attention=attention,
     )
     from foveate.progress import say

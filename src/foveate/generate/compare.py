@@ -18,7 +18,7 @@ from foveate.devices import device_name
 from foveate.files import check_writable, write_json
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.samplers import Request, Sampler
-from foveate.sparsity.config import Config
+from foveate.sparsity.config import Config, changed
 
 RESULTS = "compare.json"
 _FORMAT = "foveate-compare", 1
@@ -41,8 +41,10 @@ def compare(
 
     def baseline() -> contextlib.AbstractContextManager[object]:
         """The untouched model, or dense attention over the same ranks."""
-        alone = ranks.count() == 1
-        return contextlib.nullcontext() if alone else sampler.accelerated(Config(dispatch="dense"))
+        if ranks.count() == 1:
+            return contextlib.nullcontext()
+        placement = {"cluster": attention.cluster, "split_guidance": attention.split_guidance}
+        return sampler.accelerated(changed(Config(dispatch="dense"), **placement))
 
     # Kernels compile at first use, which is no part of either time.
     warm_up = dataclasses.replace(requests[0], steps=min(4, requests[0].steps))

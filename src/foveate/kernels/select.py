@@ -180,54 +180,69 @@ def _threshold(
     tl.store(thresholds + item, tl.where(share >= 1, 0, threshold))
 
 
-def select(
-    q: Tensor,
-    k: Tensor,
-    query_order: Tensor,
-    key_order: Tensor,
-    keep: Tensor,
-    sample: Tensor,
-    keys: int,
-    backend: str,
-) -> Tensor:
-    """The selection among the first `keys` of `key_order`, by thresholds from those at `sample`."""
-    batch, heads, groups = keep.shape
-    selection = key_order.new_empty(batch, heads, groups, key_order.shape[0] // 32)
-    selection[..., keys // 32 :] = 0
-    k, sampled_rows = aligned(k), key_order[sample]
-    dim, count, each = q.shape[-1], sample.shape[0], kernels.CENTRES
-    tiles = _tiles(q.device, padded(dim))
+def _launching(means: Tensor) -> tuple[_Tiles, tuple[int, ...], dict[str, int]]:
+    dim = means.shape[-1]
+    tiles = _tiles(means.device, padded(dim))
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    return tiles, (dim, padded(dim), tiles.groups, tiles.keys), options
 
+
+def aim(
+    q: Tensor, query_order: Tensor, k: Tensor, rows: Tensor, positions: Tensor, keep: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of `ops.selection.Criteria`, from the sampled `rows` of k."""
+    batch, heads, groups = keep.shape
+    k, count, runs = aligned(k), rows.shape[0], groups * kernels.CENTRES
+    found = []
     for part in head_slices(heads, batch * groups * kernels.SAMPLE * 4, _RANK_BYTES):
         some = part.stop - part.start
         means, sizes = centres(aligned(q[:, :, part]), query_order)
+        tiles, shape, options = _launching(means)
         some_means, some_k = strided(means), strided(k[:, :, part])
         normalisers = torch.empty_like(sizes)
-        _normalise[(batch * some * triton.cdiv(groups * each, 64),)](
-            some_means, sizes, some_k, sampled_rows, normalisers, some, groups * each, count,
-            dim, padded(dim), tiles.keys, num_stages=tiles.stages,
+        _normalise[(batch * some * triton.cdiv(runs, 64),)](
+            some_means, sizes, some_k, rows, normalisers, some, runs, count,
+            *shape[:2], tiles.keys, num_stages=tiles.stages,
         )  # fmt: skip
-        ranks = key_order.new_empty(batch, some, groups, kernels.SAMPLE)
-        thresholds = key_order.new_empty(batch, some, groups)
-        blocks = batch * some * triton.cdiv(groups, tiles.groups)
-        shape = (dim, padded(dim), tiles.groups, tiles.keys)
-        launch = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        ranks = rows.new_empty(batch, some, groups, kernels.SAMPLE)
+        thresholds = rows.new_empty(batch, some, groups)
         span = _KEYS_PER_PROGRAM // 4
-        _rank[(blocks * triton.cdiv(count, span),)](
-            some_means, normalisers, some_k, sampled_rows, sample, None, strided(ranks),
-            some, groups, count, span, *shape, **launch,
+        _rank[(batch * some * triton.cdiv(groups, tiles.groups) * triton.cdiv(count, span),)](
+            some_means, normalisers, some_k, rows, positions, None, strided(ranks),
+            some, groups, count, span, *shape, **options,
         )  # fmt: skip
         _threshold[(batch * some * groups,)](
             ranks, strided(keep[:, part]), thresholds, some, groups, count, num_warps=1
         )
-        if backend == "hopper":
-            from foveate.kernels.hopper.launch import mark
+        found.append((means, normalisers, thresholds))
+    if len(found) == 1:
+        return found[0]
+    of_means, of_normalisers, of_thresholds = zip(*found, strict=True)
+    return torch.cat(of_means, 2), torch.cat(of_normalisers, 1), torch.cat(of_thresholds, 1)
 
-            mark(means, normalisers, k[:, :, part], key_order, keys, thresholds, selection[:, part])
-            continue
-        span = _KEYS_PER_PROGRAM if keys > 8 * _KEYS_PER_PROGRAM else span
-        _rank[(blocks * triton.cdiv(keys, span),)](
-            some_means, normalisers, some_k, key_order, None, thresholds,
-            strided(selection[:, part]), some, groups, keys, span, *shape, **launch,
-        )  # fmt: skip
+
+def mark(
+    criteria: tuple[Tensor, Tensor, Tensor],
+    k: Tensor,
+    key_order: Tensor,
+    keys: int,
+    positions: Tensor | None,
+    backend: str,
+) -> Tensor:
+    """The selection among the first `keys` of `key_order`."""
+    means, normalisers, thresholds = criteria
+    batch, heads, groups = thresholds.shape
+    selection = key_order.new_empty(batch, heads, groups, key_order.shape[0] // 32)
+    selection[..., keys // 32 :] = 0
+    if backend == "hopper" and positions is None:
+        from foveate.kernels.hopper import launch
+
+        launch.mark(means, normalisers, aligned(k), key_order, keys, thresholds, selection)
+        return selection
+    tiles, shape, options = _launching(means)
+    span = _KEYS_PER_PROGRAM if keys > 8 * _KEYS_PER_PROGRAM else _KEYS_PER_PROGRAM // 4
+    _rank[(batch * heads * triton.cdiv(groups, tiles.groups) * triton.cdiv(keys, span),)](
+        strided(means), normalisers, strided(aligned(k)), key_order, positions, thresholds,
+        strided(selection), heads, groups, keys, span, *shape, **options,
+    )  # fmt: skip
     return selection

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,16 +27,16 @@ def apply(
     """Make a diffusers pipeline or transformer use Foveate's attention, in place.
 
     Args:
-        model: a Wan or HunyuanVideo pipeline, or its transformer.
+        model: a supported pipeline, its transformer, or a model with a `VideoAttention`.
         config: the settings, or a folder from `Handle.save` or from training, whose predictors are
             loaded too. Keywords are fields of `Config`, and override it.
-        group: a process group over which each video's tokens are divided. Every rank passes the
-            whole input, and gets the whole output.
+        group: a process group, or a DeviceMesh of one dimension, over which each video's tokens
+            are divided. Every rank passes the whole input, and gets the whole output.
 
     Applying again replaces the earlier settings.
     """
     # Imported here because `import foveate` must load neither diffusers nor the compiler.
-    from foveate.models import hunyuan, processor, stored, wan
+    from foveate.models import families, stored
 
     folder = Path(config) if isinstance(config, (str, os.PathLike)) else None
     base = config if folder is None else stored.read_config(folder)
@@ -51,33 +51,19 @@ def apply(
             f"{name}.": getattr(model, name, None) for name in ("transformer", "transformer_2")
         }
     transformers = {name: _unwrapped(t) for name, t in found.items() if t is not None}
-    adapters = {}
+    handle = Handle(config)
     for prefix, transformer in transformers.items() or [("", model)]:
-        adapter = next((a for a in (wan, hunyuan) if isinstance(transformer, a.TRANSFORMER)), None)
-        if adapter is None:
-            raise TypeError(
-                f"Foveate supports {wan.TRANSFORMER.__name__}, {hunyuan.TRANSFORMER.__name__} and "
-                f"their pipelines, not {type(transformer).__name__}; foveate.attention works in "
-                "any model"
-            )
-        adapters[prefix] = adapter
-    earlier = set()
-    for prefix, adapter in adapters.items():
-        for name, attn in adapter.self_attentions(transformers[prefix]).items():
-            if isinstance(attn.processor, processor.Processor):
-                earlier.add(attn.processor.handle)
-            else:
-                processor.check_replaceable(name, attn.processor, adapter.STOCK_PROCESSOR)
-    handle = Handle(config, adapters, transformers, pipeline, group)
+        # By their prefix in the state, which is the same with a pipeline and without one.
+        patch = families.patch_for(handle, prefix, transformer, group)
+        handle._patches[prefix.removeprefix("transformer.")] = patch
     if folder is not None and base is not None and base.selector == config.selector:
         try:
             handle.load_state_dict(stored.read_state(folder))
         except ValueError as error:
             raise ValueError(f"{folder / stored.NAME}: {error}") from None
-    for other in earlier:
+    for other in {other for patch in handle._patches.values() for other in patch.earlier()}:
         other.remove()
-    for patch in handle._patches.values():
-        patch.attach()
+    handle._attach(pipeline)
     return handle
 
 
@@ -91,24 +77,40 @@ def _unwrapped(module: Any) -> Any:
 class Handle:
     """Foveate's hold on a model. As a context manager, it is removed on leaving."""
 
-    def __init__(
-        self,
-        config: Config,
-        adapters: dict[str, Any],
-        transformers: dict[str, Any],
-        pipeline: Any,
-        group: Any,
-    ) -> None:
-        from foveate.models.patch import Patch
-
+    def __init__(self, config: Config) -> None:
         self._config = config
-        # By their prefix in the state, which is the same with a pipeline and without one.
-        self._patches: dict[str, Patch] = {
-            prefix.removeprefix("transformer."): Patch(
-                self, adapters[prefix], prefix, transformer, pipeline, group
-            )
-            for prefix, transformer in transformers.items()
-        }
+        self._patches: dict[str, Any] = {}
+        self._attached = ExitStack()
+
+    def _attach(self, pipeline: Any) -> None:
+        from foveate.models.hooks import overriding
+
+        for patch in self._patches.values():
+            patch.attach()
+            self._attached.callback(patch.remove)
+        if pipeline is None:
+            return
+        progress_bar = pipeline.progress_bar
+
+        # Pipelines hold a progress bar for just as long as they denoise, however that ends.
+        @contextmanager
+        def denoising(total: int) -> Iterator[Any]:
+            with progress_bar(total=total) as bar, self.request():
+                yield bar
+
+        def bracket(iterable: Any = None, total: int | None = None) -> Any:
+            loops = iterable is None and total is not None
+            return denoising(total or 0) if loops else progress_bar(iterable, total)
+
+        self._attached.enter_context(overriding(pipeline, "progress_bar", bracket))
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """A context around the denoising loop of a hand-written sampler."""
+        with ExitStack() as stack:
+            for patch in self._patches.values():
+                stack.enter_context(patch.request())
+            yield
 
     @property
     def config(self) -> Config:
@@ -116,31 +118,30 @@ class Handle:
 
     def report(self) -> Report:
         """What has run since `apply`: sparse and dense calls, shares of keys, measured errors."""
-        dispatchers = [patch.dispatcher for patch in self._patches.values()]
-        blocks = tuple(block for each in dispatchers for block in each.report())
-        return Report(blocks, tuple(sorted(set().union(*(each.backends for each in dispatchers)))))
+        first, *others = (patch.engine.report() for patch in self._patches.values())
+        return sum(others, first)
 
     def step(self) -> None:
         """Call after each optimiser step, on every rank. It updates predictors and statistics."""
         for patch in self._patches.values():
-            patch.dispatcher.learner.step()
+            patch.engine.dispatcher.learner.step()
 
     @contextmanager
     def validating(self) -> Iterator[None]:
         """A context whose passes attend as training does now, and teach nothing."""
         try:
             for patch in self._patches.values():
-                patch.validating = True
+                patch.engine.validating = True
             yield
         finally:
             for patch in self._patches.values():
-                patch.validating = False
+                patch.engine.validating = False
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy, on the CPU, of the predictors, their optimiser and the statistics."""
         state = {"version": torch.tensor(_STATE_VERSION, device="cpu")}
         for prefix, patch in self._patches.items():
-            for name, x in patch.dispatcher.learner.state.items():
+            for name, x in patch.engine.dispatcher.learner.state.items():
                 state[prefix + name] = x.to("cpu", copy=True)
         return state
 
@@ -166,7 +167,7 @@ class Handle:
             if name.endswith("order") and not 0 <= state[name] < len(STRETCHES):
                 raise ValueError(f"the state's {name} is unknown; upgrade Foveate")
         for prefix, patch in self._patches.items():
-            learner = patch.dispatcher.learner
+            learner = patch.engine.dispatcher.learner
             learner.load({name: state[prefix + name].detach() for name in learner.state})
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -177,8 +178,7 @@ class Handle:
 
     def remove(self) -> None:
         """Leave the model as it was. Calling it again does nothing."""
-        for patch in self._patches.values():
-            patch.remove()
+        self._attached.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,5 @@
 """The adapter for diffusers' `HunyuanVideoTransformer3DModel`: video and then text, jointly."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +8,11 @@ from diffusers.models.embeddings import apply_rotary_emb
 from diffusers.models.transformers.transformer_hunyuan_video import HunyuanVideoAttnProcessor2_0
 from torch import Tensor
 
-from foveate.models import processor
+from foveate.models import hooks, processor
 from foveate.ops.order import Grid
 
 TRANSFORMER = HunyuanVideoTransformer3DModel
 STOCK_PROCESSOR = HunyuanVideoAttnProcessor2_0
-ARGUMENTS = ("hidden_states", "timestep", "encoder_hidden_states", "encoder_attention_mask")
 TIMESTEPS = 1000
 
 
@@ -39,13 +37,17 @@ def text_mask_of(given: dict[str, Any]) -> Tensor | None:
     return (torch.arange(text.shape[1], device=lengths.device) < lengths).expand(text.shape[:2])
 
 
-def token_sources(transformer: Any, shard: processor.Shard) -> dict[Any, Callable[[Any], Any]]:
+def check_divisible(transformer: Any) -> None:
     if transformer.config.image_condition_type == "token_replace":
         raise ValueError("group does not support HunyuanVideo's token_replace conditioning")
-    return {
-        transformer.x_embedder: lambda x: shard(x, 1),
-        transformer.rope: lambda tables: tuple(shard(table, 0) for table in tables),
-    }
+
+
+def divide(transformer: Any, given: dict[str, Any], shard: hooks.Shard) -> list[Any]:
+    frames, side = transformer.config.patch_size_t, transformer.config.patch_size
+    return [
+        hooks.on_patches(transformer.x_embedder, (frames, side, side), shard),
+        hooks.on_output(transformer.rope, lambda tables: tuple(shard(x, 0) for x in tables)),
+    ]
 
 
 def _heads(attn: Any, x: Tensor, layers: tuple[Any, ...], norms: tuple[Any, ...]) -> list[Tensor]:

@@ -1,135 +1,139 @@
-"""Connects one transformer to a dispatcher."""
+"""Connects one diffusers transformer to an engine."""
 
-import math
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveate.parallel.context import Context
-from foveate.parallel.exchange import Route
-from foveate.sparsity import table
-from foveate.sparsity.dispatcher import Dispatcher, Pass
-from foveate.sparsity.plan import Plan, plan_for
-
-_Plans = list[tuple[Plan, Route | None]]
+from foveate.models import guidance
+from foveate.models.engine import Call, Engine
+from foveate.models.hooks import on_output, overriding
+from foveate.models.processor import Processor, check_replaceable
 
 
 class Patch:
     """One transformer's processors and hooks."""
 
     def __init__(
-        self,
-        handle: Any,
-        adapter: ModuleType,
-        prefix: str,
-        transformer: Any,
-        pipeline: Any,
-        group: Any,
+        self, handle: Any, adapter: ModuleType, prefix: str, transformer: Any, group: Any
     ) -> None:
-        self.adapter, self.transformer, self.pipeline = adapter, transformer, pipeline
         modules = adapter.self_attentions(transformer)
         shape = transformer.config.num_attention_heads, transformer.config.attention_head_dim
-        self.dispatcher = Dispatcher(handle.config, [prefix + name for name in modules], *shape)
         self.processors = {attn: adapter.Processor(handle) for attn in modules.values()}
-        self.originals: dict[Any, Any] = {}
-        self.hooks: list[Any] = []
-        self.plans: _Plans = []
-        self.schedule: Tensor | None = None
-        self.now: Pass | None = None
-        self.validating = False
-        self.context = None if group is None else Context(group)
-        self.dividers: list[Any] = []
-        if self.context is not None:
-            adapter.token_sources(transformer, self.context.shard)  # refuses what it cannot divide
+        named = {prefix + name: self.processors[attn] for name, attn in modules.items()}
+        self.engine = Engine(handle.config, named, *shape, group)
+        self.adapter, self.transformer = adapter, transformer
+        self._signature = inspect.signature(adapter.TRANSFORMER.forward)
+        self._attached, self._in_pass = ExitStack(), ExitStack()
+        self._guesses: guidance.Guesses | None = None
+        self._halves: str | None = None  # what this pass was cut into
+        if group is not None:
+            adapter.check_divisible(transformer)
+        for name, attn in modules.items():
+            if not isinstance(attn.processor, Processor):
+                check_replaceable(name, attn.processor, adapter.STOCK_PROCESSOR)
+
+    def earlier(self) -> set[Any]:
+        """The handles that hold this model already."""
+        found = (attn.processor for attn in self.processors)
+        return {each.handle for each in found if isinstance(each, Processor)}
 
     def attach(self) -> None:
         for attn, ours in self.processors.items():
-            self.originals[attn] = attn.processor
+            self._attached.callback(self._restore, attn, attn.processor)
             attn.set_processor(ours)
-        self.hooks = [
-            self.transformer.register_forward_pre_hook(self._before, with_kwargs=True),
-            self.transformer.register_forward_hook(self._after),
-        ]
+        hook = self._attached.enter_context
+        hook(self.transformer.register_forward_pre_hook(self._before, with_kwargs=True))
+        hook(self.transformer.register_forward_hook(self._after))
+
+    def _restore(self, attn: Any, original: Any) -> None:
+        if attn.processor is self.processors[attn]:
+            attn.set_processor(original)
 
     def remove(self) -> None:
-        self._stop_dividing()
-        for hook in self.hooks:
-            hook.remove()
-        for attn, original in self.originals.items():
-            if attn.processor is self.processors[attn]:
-                attn.set_processor(original)
+        self._in_pass.close()
+        self._attached.close()
 
-    def _install(self, plans: _Plans) -> None:
-        self.plans = plans
-        for processor, pair in zip(self.processors.values(), plans, strict=True):
-            processor.plan, processor.route = pair
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """The passes that make one video."""
+        with ExitStack() as stack:
+            stack.enter_context(self.engine.request())
+            if self._splits_guidance:
+                self._guesses = guesses = guidance.Guesses()
+                stack.callback(setattr, self, "_guesses", None)
+                forward = self.transformer.forward
 
-    def _divide(self, context: Context) -> None:
-        """For one pass, since a LoRA may replace these modules between passes."""
-        changes = self.adapter.token_sources(self.transformer, context.shard)
-        changes[self.transformer.proj_out] = context.whole
-        self._stop_dividing()
-        for module, change in changes.items():
-            hook = torch.compiler.disable(lambda _, __, output, change=change: change(output))
-            self.dividers.append(module.register_forward_hook(hook))
+                def answering(*args: Any, **kwargs: Any) -> Any:
+                    answer, guesses.answer = guesses.answer, None
+                    return forward(*args, **kwargs) if answer is None else answer
 
-    def _stop_dividing(self) -> None:
-        while self.dividers:
-            self.dividers.pop().remove()
+                stack.enter_context(overriding(self.transformer, "forward", answering))
+            yield
+
+    @property
+    def _splits_guidance(self) -> bool:
+        context = self.engine.context
+        return self.engine.config.split_guidance and bool(context and context.everyone.count > 1)
+
+    def _call(self, given: guidance.Arguments, whole: guidance.Arguments) -> Call:
+        latents, weights = given["hidden_states"], self.transformer.parameters()
+        return Call(
+            latents,
+            self.adapter.grid_of(self.transformer, latents),
+            self.adapter.text_mask_of(given),
+            lambda: float(torch.as_tensor(whole["timestep"]).max()) / self.adapter.TIMESTEPS,
+            torch.is_grad_enabled() and any(weight.requires_grad for weight in weights),
+            {name: x for name, x in whole.items() if isinstance(x, Tensor)},
+            self._halves is not None,
+        )
+
+    def _own_half(self, given: guidance.Arguments) -> guidance.Arguments:
+        context = self.engine.context
+        if context is None or not self._splits_guidance or torch.is_grad_enabled():
+            return given
+        kind, halves = "batch", guidance.batch_halves(given)
+        if halves is None and self._guesses is not None:
+            kind, halves = "calls", self._guesses.halves(given)
+        self._halves = kind if halves else None
+        return halves[context.half] if halves else given
 
     @torch.compiler.disable
     def _before(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = dict(zip(self.adapter.ARGUMENTS, args, strict=False)) | kwargs
-        if any(name not in given for name in self.adapter.ARGUMENTS):
-            return None  # the model says what is missing
-        latents, timestep = given["hidden_states"], given["timestep"]
-        # Each pipeline call makes a new schedule, even after a call that was interrupted.
-        schedule = getattr(getattr(self.pipeline, "scheduler", None), "timesteps", None)
-        if schedule is not self.schedule:
-            self.schedule = schedule
-            self.dispatcher.checks.end_request()
-        kind = latents.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else latents.dtype
-        grad = torch.is_grad_enabled()
-        trains = grad and any(weight.requires_grad for weight in transformer.parameters())
-        # Predictors also learn beside a frozen model.
-        teaches = (trains or (grad and self.dispatcher.learner.learns)) and not self.validating
-        noise = None
-        if self.dispatcher.config.dispatch == "auto" and not (teaches or self.validating):
-            noise = float(timestep.max()) / self.adapter.TIMESTEPS
-        grid = self.adapter.grid_of(transformer, latents)
-        text_mask = self.adapter.text_mask_of(given)
-        self.now = now = Pass(
-            grid, text_mask, latents.shape[0], latents.device, dtype, noise, teaches, trains
-        )
-        if (context := self.context) is None:
-            visits = self.dispatcher.plan(now, table.costs)
-            self._install([(plan_for(visit, now.device), None) for visit in visits])
+        self._in_pass.close()  # the last pass may have failed
+        self._halves = None
+        try:
+            _, *named = self._signature.bind(transformer, *args, **kwargs).arguments.items()
+        except TypeError:
+            return None  # the model says what is wrong
+        if self._guesses is not None and self._guesses.came_true(dict(named)):
             return None
-
-        steps = int(self.dispatcher.learner.state["steps"])
-        settings = f"{self.dispatcher.config}, {dtype}, {teaches=}, {trains=}, {steps=}"
-        later = {
-            f"argument {n}": x for n, x in enumerate(args, 1) if n > len(self.adapter.ARGUMENTS)
-        }
-        context.begin(math.prod(grid), given | later, settings, now.device)
-        visits = self.dispatcher.plan(now, context.costs)
-        shape = self.dispatcher.heads, 0 if text_mask is None else text_mask.shape[1], now.device
-        self._install([(plan_for(v, now.device), context.route(v, *shape)) for v in visits])
-        self._divide(context)
-        if timestep.ndim < 2:
+        given = self._own_half(dict(named))
+        self.engine.begin(self._call(given, dict(named)))
+        if (context := self.engine.context) is None:
             return None
-        own = context.shard(timestep, 1)  # Wan 2.2 can give each token its own
-        if "timestep" in kwargs:
-            return args, {**kwargs, "timestep": own}
-        return (args[0], own, *args[2:]), kwargs
+        # For one pass, since a LoRA may replace these modules between passes.
+        hooks = self.adapter.divide(transformer, given, context.shard)
+        for hook in (*hooks, on_output(transformer.proj_out, context.whole)):
+            self._in_pass.enter_context(hook)
+        return (), given
 
     @torch.compiler.disable
-    def _after(self, transformer: Any, args: tuple[Any, ...], output: Any) -> None:
-        self._stop_dividing()
-        if output[0].requires_grad:
-            # Checkpointed blocks run again in the backward pass, perhaps after other passes.
-            plans = self.plans
-            output[0].register_hook(lambda _: self._install(plans))
+    def _after(self, transformer: Any, args: tuple[Any, ...], output: Any) -> Any:
+        self._in_pass.close()
+        self.engine.end(output[0])
+        if self._halves is None or self.engine.context is None:
+            return None
+
+        def wrapped(sample: Tensor) -> Any:
+            return (sample,) if isinstance(output, tuple) else type(output)(sample=sample)
+
+        first, second = self.engine.context.both_halves(output[0])
+        if self._halves == "batch" or self._guesses is None:
+            return wrapped(torch.cat([first, second]))
+        self._guesses.answer = wrapped(second)
+        return wrapped(first)

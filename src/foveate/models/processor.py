@@ -1,6 +1,5 @@
 """What every family's attention processor shares."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,12 +9,11 @@ from foveate.ops.attention import autocast_inputs
 from foveate.parallel.exchange import Route
 from foveate.sparsity.plan import Plan, run
 
-Shard = Callable[[Tensor, int], Tensor]
-"""Takes this rank's tokens along a dimension."""
-
 
 class Processor:
     """Attends by the plan that the handle sets before each forward pass."""
+
+    UNPLANNED = "call the transformer itself, not its forward method or one block"
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
@@ -25,7 +23,7 @@ class Processor:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> Tensor:
         """`[batch, tokens, heads, head_dim]` to `[batch, tokens, heads * head_dim]`."""
         if self.plan is None:
-            raise RuntimeError("call the transformer itself, not its forward method or one block")
+            raise RuntimeError(self.UNPLANNED)
         if self.route is None:
             return run(self.plan, q, k, v, key_mask).flatten(2)
         gathered = self.route.to_heads(*autocast_inputs(q, k, v))

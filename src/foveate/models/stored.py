@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveate.files import read_metadata, read_tensors, write_tensors
 from foveate.kernels import CENTRES, CUBE, GROUP
-from foveate.sparsity.config import Config
+from foveate.sparsity.config import Config, portable
 
 NAME = "foveate.safetensors"
 _FORMAT = "foveate-attention", 1
@@ -16,7 +16,7 @@ _SHAPES = {"order": "bisection", "group": GROUP, "cube": CUBE, "centres": CENTRE
 
 
 def write(folder: Path, config: Config, state: dict[str, Tensor]) -> None:
-    settings = json.dumps(dataclasses.asdict(config), default=float)
+    settings = json.dumps(dataclasses.asdict(portable(config)), default=float)
     write_tensors(folder / NAME, *_FORMAT, state, settings=settings, shapes=json.dumps(_SHAPES))
 
 

@@ -1,6 +1,5 @@
 """The adapter for diffusers' `WanTransformer3DModel`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,14 +7,11 @@ from diffusers import WanTransformer3DModel
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor
 
-from foveate.models import processor
+from foveate.models import hooks, processor
 from foveate.ops.order import Grid
 
 TRANSFORMER = WanTransformer3DModel
 STOCK_PROCESSOR = WanAttnProcessor
-ARGUMENTS = ("hidden_states", "timestep")
-"""The first arguments of the model's forward method, as far as Foveate reads them."""
-
 TIMESTEPS = 1000
 """The timestep of pure noise."""
 
@@ -39,12 +35,18 @@ def text_mask_of(given: dict[str, Any]) -> Tensor | None:
     return None
 
 
-def token_sources(transformer: Any, shard: processor.Shard) -> dict[Any, Callable[[Any], Any]]:
-    """The modules whose outputs have a row for each token, and how to take a rank's rows."""
-    return {
-        transformer.patch_embedding: lambda x: shard(x.flatten(2), 2),
-        transformer.rope: lambda tables: tuple(shard(table, 1) for table in tables),
-    }
+def check_divisible(transformer: Any) -> None:
+    """Every Wan can be divided among ranks."""
+
+
+def divide(transformer: Any, given: dict[str, Any], shard: hooks.Shard) -> list[Any]:
+    """Hooks, and changes to `given`, that leave this rank its share of all that has tokens."""
+    if given["timestep"].ndim == 2:  # Wan 2.2 can give each token its own
+        given["timestep"] = shard(given["timestep"], 1)
+    return [
+        hooks.on_patches(transformer.patch_embedding, tuple(transformer.config.patch_size), shard),
+        hooks.on_output(transformer.rope, lambda tables: tuple(shard(x, 1) for x in tables)),
+    ]
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -19,5 +19,14 @@ def pack(chosen: Tensor) -> Tensor:
 def unpack(selection: Tensor) -> Tensor:
     """int32 `[..., keys / 32]` to bool `[..., keys]`."""
     shifts = torch.arange(8, dtype=torch.uint8, device=selection.device)
-    octets = selection.contiguous().view(torch.uint8)
+    octets = selection.contiguous().view(-1).view(torch.uint8)
+    octets = octets.view(*selection.shape[:-1], 4 * selection.shape[-1])
     return (octets.unsqueeze(-1) >> shifts & 1).flatten(-2).bool()
+
+
+def any_group(selection: Tensor) -> Tensor:
+    """`[batch, heads, words]`: the keys that any group selected."""
+    while (groups := selection.shape[2]) > 1:
+        half = (groups + 1) // 2
+        selection = selection[:, :, :half] | selection[:, :, -half:]
+    return selection.sum(2, dtype=torch.int32)  # of one group, or of none

@@ -10,7 +10,9 @@ every key, and the count is exact.
 """
 
 import functools
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +24,20 @@ from foveate.ops.order import Layout, spread
 from foveate.ops.reference import chunks, runs_of, wide, without_autocast
 
 _MASS_GROUPS, _MASS_QUERIES = 16, 256
+
+
+class Criteria(NamedTuple):
+    """All that the holder of some keys needs to know of the queries to mark their selection.
+
+    Attributes:
+        means: `[batch, groups * CENTRES, heads, d]`.
+        normalisers: `[batch, heads, groups * CENTRES]`, each mean's log2-sum-exp.
+        thresholds: `[batch, heads, groups]`, the least rank of a selected key.
+    """
+
+    means: Tensor
+    normalisers: Tensor
+    thresholds: Tensor
 
 
 def select(q: Tensor, k: Tensor, layout: Layout, keep: Tensor, backend: str) -> Tensor:
@@ -36,7 +52,8 @@ def select(q: Tensor, k: Tensor, layout: Layout, keep: Tensor, backend: str) -> 
 
 
 @functools.lru_cache(maxsize=64)
-def _sample(keys: int, device: torch.device) -> Tensor:
+def sampled(keys: int, device: torch.device) -> Tensor:
+    """The positions, in the key order, of the keys that set normalisers and thresholds."""
     return spread(SAMPLE, keys, device).to(torch.int32)
 
 
@@ -50,42 +67,76 @@ def select_op(
     keys: int,
     backend: str,
 ) -> Tensor:
-    sample = _sample(keys, q.device)
-    # Hopper's marking kernel, unlike its attention, also takes the predictors' 32 columns.
-    backend = resolve(backend, q.device, q.dtype, 64 if q.shape[-1] == 32 else q.shape[-1])
-    if backend != "reference":
-        from foveate.kernels import select as kernels
+    positions = sampled(keys, q.device)
+    criteria = aim(q, query_order, k, key_order[positions], positions, keep, backend)
+    return mark(criteria, k, key_order, keys, None, backend)
 
-        with torch.cuda.device_of(q):
-            return kernels.select(q, k, query_order, key_order, keep, sample, keys, backend)
-    return _reference(q, k, query_order, key_order, keep, sample, keys)
+
+def _marker(backend: str, x: Tensor) -> str:
+    # Hopper's marking kernel, unlike its attention, also takes the predictors' 32 columns.
+    return resolve(backend, x.device, x.dtype, 64 if x.shape[-1] == 32 else x.shape[-1])
 
 
 @without_autocast
-def _reference(
-    q: Tensor,
-    k: Tensor,
-    query_order: Tensor,
-    key_order: Tensor,
-    keep: Tensor,
-    sample: Tensor,
-    keys: int,
+def aim(
+    q: Tensor, order: Tensor, k: Tensor, rows: Tensor, positions: Tensor, keep: Tensor, backend: str
+) -> Criteria:
+    """For the groups in `order`, from the `rows` of k that are the keys at `positions`."""
+    if _marker(backend, q) != "reference":
+        from foveate.kernels import select as kernels
+
+        with torch.cuda.device_of(q):
+            return Criteria(*kernels.aim(q, order, k, rows, positions, keep))
+    sample = wide(k[:, rows]).transpose(1, 2)
+    wanted = (keep * rows.shape[0]).round().clamp(1, rows.shape[0]).long()
+    found = []
+    for groups in _some_groups(keep.shape[2], sample):
+        means, normalisers = _means(q, order.view(-1, GROUP)[groups].flatten(), sample)
+        best = _ranks(_scores(means, normalisers, sample), positions).sort(descending=True).values
+        found.append((means, normalisers, best.gather(-1, wanted[:, :, groups, None] - 1)[..., 0]))
+    means, normalisers, thresholds = (torch.cat(each, 2) for each in zip(*found, strict=True))
+    means = means.flatten(2, 3).transpose(1, 2)
+    return Criteria(means, normalisers.flatten(2), thresholds.masked_fill(keep >= 1, 0))
+
+
+def mark(
+    criteria: Criteria, k: Tensor, order: Tensor, keys: int, positions: Tensor | None, backend: str
 ) -> Tensor:
-    selection = _empty_selection(q, k, query_order, key_order, keep)
-    ordered = runs_of(k, key_order[:keys], keys)[:, :, 0]
-    tie = torch.arange(keys, dtype=torch.int32, device=q.device) * TIE_STEP & TIE_MASK
-    wanted = (keep * sample.shape[0]).round().clamp(1, sample.shape[0]).long()
-    per_group = k[..., 0].numel() * CENTRES
-    for groups in chunks(keep.shape[2], per_group, q.device):
-        order = query_order.view(-1, GROUP)[groups].flatten()
-        scores = _scores(q, order, ordered, sample)
-        ranks = scores.float().view(torch.int32) & SCORE_MASK | tie
-        best = ranks[..., sample].sort(descending=True).values
-        threshold = best.gather(-1, wanted[:, :, groups, None] - 1)
-        chosen = (ranks >= threshold) | (keep[:, :, groups, None] >= 1)
-        padding = key_order.shape[0] - keys
-        selection[:, :, groups] = pack(torch.nn.functional.pad(chosen, (0, padding)))
-    return selection
+    """The selection among the first `keys` of `order`, which lie at `positions` or from 0 on."""
+    if (backend := _marker(backend, k)) != "reference":
+        from foveate.kernels import select as kernels
+
+        with torch.cuda.device_of(k):
+            return kernels.mark(criteria, k, order, keys, positions, backend)
+    if positions is None:
+        positions = torch.arange(keys, dtype=torch.int32, device=k.device)
+    found = []
+    for groups, scores in _scored(*criteria[:2], k[:, order[:keys]]):
+        chosen = _ranks(scores, positions) >= criteria.thresholds[:, :, groups, None]
+        found.append(pack(torch.nn.functional.pad(chosen, (0, order.shape[0] - keys))))
+    return torch.cat(found, 2)
+
+
+def importance(means: Tensor, normalisers: Tensor, k: Tensor) -> Tensor:
+    """`[batch, heads, keys]`: each key's squared scores, summed over the groups."""
+    squares = [scores.square().sum(2) for _, scores in _scored(means, normalisers, k)]
+    return torch.stack(squares).sum(0).float()
+
+
+def _some_groups(groups: int, k: Tensor) -> list[slice]:
+    return chunks(groups, k[..., 0].numel() * CENTRES, k.device)
+
+
+def _scored(means: Tensor, normalisers: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    keys = wide(k).transpose(1, 2)
+    means = wide(means).transpose(1, 2).unflatten(2, (-1, CENTRES))
+    normalisers = normalisers.unflatten(2, (-1, CENTRES))
+    for groups in _some_groups(means.shape[2], keys):
+        yield groups, _scores(means[:, :, groups], normalisers[:, :, groups], keys)
+
+
+def _ranks(scores: Tensor, positions: Tensor) -> Tensor:
+    return scores.float().view(torch.int32) & SCORE_MASK | positions * TIE_STEP & TIE_MASK
 
 
 @select_op.register_fake
@@ -121,12 +172,21 @@ def _logits(q: Tensor, k: Tensor) -> Tensor:
     return q * q.shape[-1] ** -0.5 @ k.mT
 
 
-def _scores(q: Tensor, order: Tensor, k: Tensor, sample: Tensor) -> Tensor:
-    """`[batch, heads, groups, keys]`, for the groups in `order` and k `[batch, heads, keys, d]`."""
+def _log2_weights(means: Tensor, k: Tensor) -> Tensor:
+    return (_logits(means.flatten(2, 3), k) / math.log(2)).unflatten(2, (-1, CENTRES))
+
+
+def _means(q: Tensor, order: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
+    """The groups' `centres`, and their normalisers over `sample` `[batch, heads, keys, d]`."""
     means, sizes = centres(q, order)
-    logits = _logits(means.flatten(2, 3), k).unflatten(2, (-1, CENTRES))
-    normaliser = logits[..., sample].logsumexp(-1).masked_fill(sizes == 0, torch.inf)
-    return (logits - normaliser[..., None]).amax(3).exp()
+    normalisers = (_log2_weights(means, sample) * math.log(2)).logsumexp(-1) / math.log(2)
+    return means, normalisers.masked_fill(sizes == 0, torch.inf)
+
+
+@without_autocast
+def _scores(means: Tensor, normalisers: Tensor, k: Tensor) -> Tensor:
+    """`[batch, heads, groups, keys]`, for k `[batch, heads, keys, d]`."""
+    return (_log2_weights(means, k) - normalisers[..., None]).amax(3).exp2()
 
 
 @torch.library.custom_op("foveate::keep_for_mass", mutates_args=())
@@ -138,15 +198,15 @@ def keep_for_mass(q: Tensor, k: Tensor, order: Tensor, keys: int, mass: Tensor) 
     have flatter weights than the queries that they stand for.
     """
     groups = spread(_MASS_GROUPS, order.shape[0] // GROUP, q.device)
-    sampled = order.view(-1, GROUP)[groups]
+    rows = order.view(-1, GROUP)[groups]
     each = min(GROUP, _MASS_QUERIES // groups.shape[0])
-    probes = sampled[:, spread(each, GROUP, q.device)]
+    probes = rows[:, spread(each, GROUP, q.device)]
     real = (probes >= 0)[:, :, None]
     shares = []
     for heads in chunks(q.shape[2], q.shape[0] * keys * probes.numel(), q.device):
         ordered = wide(k[:, order[:keys], heads]).transpose(1, 2)
-        sample = _sample(keys, q.device)
-        scores = _scores(q[:, :, heads], sampled.flatten(), ordered, sample)
+        sample = ordered[:, :, sampled(keys, q.device)]
+        scores = _scores(*_means(q[:, :, heads], rows.flatten(), sample), ordered)
         queries = runs_of(q[:, :, heads], probes.flatten(), each).flatten(2, 3)
         weights = _logits(queries, ordered).softmax(-1).unflatten(2, (-1, each))
         by_rank = (weights * real).sum(3).gather(-1, scores.argsort(descending=True))

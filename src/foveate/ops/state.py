@@ -17,12 +17,17 @@ class State(NamedTuple):
     lse: Tensor
 
 
-def merge(*states: State) -> State:
-    """The state of the union of disjoint sets of keys. Exact, in any order."""
-    lses = torch.stack([state.lse for state in states])
-    empty = lses.isneginf().all(0)
-    # Softmax of nothing but -inf is NaN, and masking it afterwards would leave NaN gradients.
-    lses = lses.masked_fill(empty, 0.0)
-    outs = torch.stack([state.out for state in states])
-    out = (lses.softmax(0).unsqueeze(-1) * outs).sum(0)
-    return State(out.to(outs.dtype), lses.logsumexp(0).masked_fill(empty, -torch.inf))
+def merge(first: State, *others: State) -> State:
+    """The state of the union of disjoint sets of keys. Exact, in any order.
+
+    The output has the type of the first, so a running total in float32 stays so.
+    """
+    out, lse = first
+    for other in others:
+        empty = lse.isneginf() & other.lse.isneginf()
+        # -inf less -inf is NaN, and masking it afterwards would leave NaN gradients.
+        own, added = lse.masked_fill(empty, 0.0), other.lse.masked_fill(empty, 0.0)
+        weight = (added - own).sigmoid().unsqueeze(-1)
+        out = out.to(weight.dtype).lerp(other.out.to(weight.dtype), weight)
+        lse = own.logaddexp(added).masked_fill(empty, -torch.inf)
+    return State(out.to(first.out.dtype), lse)

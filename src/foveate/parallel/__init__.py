@@ -1,1 +1,1 @@
-"""One video over several ranks: its tokens are divided, and attention exchanges heads."""
+"""One video over several ranks, which exchange heads, keys or both around attention."""

@@ -1,90 +1,109 @@
 """The uneven all-to-all between some tokens of all heads, and all tokens of some heads."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from foveate.devices import constant
+from foveate.parallel.balance import Owned
+from foveate.parallel.wire import Wire
 from foveate.sparsity import tickets
+from foveate.sparsity.site import Heads
+
+
+def _index(heads: tuple[int, ...], device: torch.device) -> Tensor:
+    return constant(heads, torch.int64, device)
+
+
+@dataclass(frozen=True)
+class OwnHeads(Heads):
+    """This rank's heads among `count`.
+
+    Attributes:
+        speaks: its figures count. Of the ranks that have the same ones, only one speaks.
+        add: sums a tensor over the ranks, and gives that sum for this branch and for all.
+    """
+
+    own: tuple[int, ...]
+    count: int
+    speaks: bool
+    add: Callable[[Tensor], tuple[Tensor, Tensor]]
+
+    def only(self, own: tuple[int, ...]) -> "OwnHeads":
+        return replace(self, own=own, speaks=True)
+
+    def narrow(self, x: Tensor, dim: int) -> Tensor:
+        return x.index_select(dim, _index(self.own or (0,), x.device))
+
+    def _added(self, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        whole = x.new_zeros(*x.shape[:dim], self.count, *x.shape[dim + 1 :])
+        if self.own and self.speaks:
+            whole.index_copy_(dim, _index(self.own, x.device), x)
+        return self.add(whole)
+
+    def widen(self, x: Tensor, dim: int) -> Tensor:
+        return self._added(x, dim)[0]
+
+    def total(self, x: Tensor, dim: int) -> Tensor:
+        return self._added(x, dim)[1]
 
 
 @dataclass(eq=False)
 class Exchange:
     """For one block in one pass. `text` rows follow the video's, and every rank has them all.
 
-    A rank with no heads works on one of zeros. Every rank then runs the same graph, so no compiler
-    can drop a collective from one rank alone.
+    A rank with no heads works on one of zeros, and likewise a side with no tokens. Every rank then
+    runs the same operators, so no compiler can drop a transfer from one rank alone.
 
     With `shared`, text rows travel between all ranks, and otherwise not at all. Either way,
     `to_heads` and `to_tokens` are each other's adjoint.
     """
 
-    group: Any
+    wire: Wire
     shards: tuple[int, ...]
-    heads: tuple[tuple[int, ...], ...]
+    heads: Owned
     text: int
 
     def __post_init__(self) -> None:
-        self.rank = dist.get_rank(self.group)
-        self.own = self.heads[self.rank]
-
-    def index(self, device: torch.device) -> Tensor:
-        return constant(self.own or (0,), torch.int64, device)
-
-    def _by_owner(self, device: torch.device) -> Tensor:
-        return constant(sum(self.heads, ()), torch.int64, device)
-
-    def _sizes(self, shared: bool) -> tuple[list[int], list[int]]:
-        """Rows to or from each rank: on the side of tokens, and on the side of heads."""
-        rows = [size + self.text * shared for size in self.shards]
-        return [len(h) * rows[self.rank] for h in self.heads], [len(self.own) * n for n in rows]
-
-    def _swap(self, sent: Tensor, sizes: list[int], arriving: list[int]) -> Tensor:
-        received = sent.new_empty(sum(arriving), *sent.shape[1:])
-        dist.all_to_all_single(received, sent.contiguous(), arriving, sizes, group=self.group)
-        return received
+        self.own, self.size = self.heads[self.wire.rank], self.shards[self.wire.rank]
+        self.gathered = max(1, sum(self.shards)) + self.text, max(1, len(self.own))
 
     def to_heads(self, x: Tensor, shared: bool) -> Tensor:
         """`[batch, own tokens, heads, d]` to `[batch, tokens, own heads, d]`."""
-        (sizes, arriving), own = self._sizes(shared), self.shards[self.rank]
-        sent = x[:, : own + self.text * shared].permute(2, 1, 0, 3)[self._by_owner(x.device)]
-        received = self._swap(sent.flatten(0, 1), sizes, arriving)
+        (batch, _, _, dim), text = x.shape, x[:, max(1, self.size) :]
+        sent = (
+            torch.cat([x[:, : self.size], text], 1) if shared and self.text else x[:, : self.size]
+        )
+        sent = sent.permute(2, 0, 1, 3)[_index(sum(self.heads, ()), x.device)]
+        shapes = [(len(self.own), batch, size + self.text * shared, dim) for size in self.shards]
+        arrived = self.wire.swap(sent.split([len(heads) for heads in self.heads]), shapes)
         if not self.own:
-            return x.new_zeros(x.shape[0], sum(self.shards) + self.text, 1, x.shape[3])
-        parts = [p.unflatten(0, (len(self.own), -1)) for p in received.split(arriving)]
-        parts = [part.permute(2, 1, 0, 3) for part in parts]
-        pairs = list(zip(parts, self.shards, strict=True))
-        text = x[:, own:, self.index(x.device)]
-        if shared:
+            return x.new_zeros(batch, *self.gathered, dim)
+        pairs = [
+            (part.permute(1, 2, 0, 3), n) for part, n in zip(arrived, self.shards, strict=True)
+        ]
+        text = text[:, :, _index(self.own, x.device)]
+        if shared and self.text:
             text = torch.stack([part[:, size:] for part, size in pairs]).sum(0)
-        return torch.cat([*(part[:, :size] for part, size in pairs), text], 1).contiguous()
+        filler = x.new_zeros(batch, int(not any(self.shards)), len(self.own), dim)
+        return torch.cat([*(part[:, :size] for part, size in pairs), filler, text], 1).contiguous()
 
     def to_tokens(self, x: Tensor, shared: bool) -> Tensor:
         """`[batch, tokens, own heads, d]` to `[batch, own tokens, heads, d]`."""
-        (arriving, sizes), own = self._sizes(shared), self.shards[self.rank]
-        *shards, text = x[:, :, : len(self.own)].split([*self.shards, self.text], 1)
-        parts = [torch.cat([shard, text], 1) if shared else shard for shard in shards]
-        sent = torch.cat([part.permute(2, 1, 0, 3).flatten(0, 1) for part in parts])
-        order = self._by_owner(x.device)
-        received = self._swap(sent, sizes, arriving).unflatten(0, (len(order), -1))
-        out = x.new_zeros(x.shape[0], own + self.text, len(order), x.shape[3])
-        out[:, : received.shape[1], order] = received.permute(2, 1, 0, 3)
-        if self.own and not shared:
-            out[:, own:, self.index(x.device)] = text
+        (batch, _, _, dim), rows, x = x.shape, max(1, self.size), x[:, :, : len(self.own)]
+        *shards, _, text = x.split([*self.shards, int(not any(self.shards)), self.text], 1)
+        sent = [torch.cat([shard, text], 1) if shared and self.text else shard for shard in shards]
+        shapes = [(batch, self.size + self.text * shared, len(heads), dim) for heads in self.heads]
+        arrived, order = torch.cat(self.wire.swap(sent, shapes), 2), sum(self.heads, ())
+        out = x.new_zeros(batch, rows + self.text, len(order), dim)
+        out[:, : self.size, _index(order, x.device)] = arrived[:, : self.size]
+        if self.text:
+            heads, text = (order, arrived[:, self.size :]) if shared else (self.own, text)
+            out[:, rows:, _index(heads, x.device)] = text
         return out
-
-    def widen(self, x: Tensor, dim: int) -> Tensor:
-        """From figures for this rank's heads along `dim`, those for all heads, on every rank."""
-        shape = list(x.shape)
-        shape[dim] = sum(map(len, self.heads))
-        whole = x.new_zeros(shape)
-        if self.own:
-            whole.index_copy_(dim, self.index(x.device), x)
-        dist.all_reduce(whole, group=self.group)
-        return whole
 
 
 class Route(NamedTuple):
@@ -104,8 +123,7 @@ class Route(NamedTuple):
 
 
 def route_for(exchange: Exchange) -> Route:
-    shape = sum(exchange.shards) + exchange.text, max(1, len(exchange.own)), 0
-    return Route(tickets.issue(exchange), torch.empty(shape, device="cpu"))
+    return Route(tickets.issue(exchange), torch.empty(*exchange.gathered, 0, device="cpu"))
 
 
 @torch.library.custom_op("foveate::exchange", mutates_args=(), tags=tickets.TAGS)

@@ -11,7 +11,8 @@ from foveate.sparsity import budget
 from foveate.sparsity.budget import Budget
 from foveate.sparsity.config import Config
 from foveate.sparsity.probe import probe
-from foveate.sparsity.visit import Sight, Watcher
+from foveate.sparsity.site import Sight
+from foveate.sparsity.visit import Watcher
 
 DENSE_NOISE = 0.97
 """Steps noisier than this lay out the scene, and an error there changes the whole video."""

@@ -1,6 +1,8 @@
 """The settings of `foveate.apply`."""
 
 import dataclasses
+import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +34,13 @@ class Config:
         tolerance: the relative error of a block's attention output that "auto" allows.
         reuse: reuse across denoising steps. This version has none, so True is refused.
         backend: "auto", "reference", "triton" or "hopper".
+        layout: with a group, what its ranks exchange: "auto", "heads" or "sequence". With
+            "heads:4" each 4 consecutive ranks exchange heads, and those sets exchange keys;
+            "sequence:4" is the reverse.
+        cluster: a file that describes the nodes and their links, in place of what is detected.
+        remote_keys: the largest share of other ranks' keys that a rank fetches. The tail covers the
+            rest, so the result then depends on the layout.
+        split_guidance: in generation, run each guidance branch on half of the ranks.
     """
 
     keep: float | None = None
@@ -44,6 +53,10 @@ class Config:
     tolerance: float = 0.07
     reuse: bool | None = None
     backend: str = "auto"
+    layout: str = "auto"
+    cluster: str | None = None
+    remote_keys: float | None = None
+    split_guidance: bool = False
 
     def __post_init__(self) -> None:
         check_budget(self.keep, self.mass)
@@ -55,8 +68,28 @@ class Config:
             if (value := getattr(self, name)) not in choices or isinstance(value, float):
                 listed = ", ".join(map(str, choices))
                 raise ValueError(f"{name} must be one of {listed}, not {value!r}")
+        check_flag("split_guidance", self.split_guidance)
+        if self.remote_keys is not None:
+            check_share("remote_keys", self.remote_keys)
+        if not re.fullmatch(r"auto|(heads|sequence)(:[1-9][0-9]{0,5})?", str(self.layout)):
+            raise ValueError(
+                f"layout must be auto, heads, sequence, heads:N or sequence:N, not {self.layout!r}"
+            )
+        if self.cluster is not None:
+            if not isinstance(self.cluster, (str, os.PathLike)):
+                raise TypeError(f"cluster must be a file's path, not {type(self.cluster).__name__}")
+            object.__setattr__(self, "cluster", os.fspath(self.cluster))
         if self.reuse not in (None, False):
             raise ValueError("reuse must be False or None: this version does not reuse attention")
+
+
+PLACEMENT = ("layout", "cluster", "split_guidance")
+"""The settings that say where work runs, and do not change its result."""
+
+
+def portable(config: Config) -> Config:
+    """`config`, for any cluster."""
+    return dataclasses.replace(config, **{name: getattr(Config, name) for name in PLACEMENT})
 
 
 def is_dense(config: Config) -> bool:

@@ -21,7 +21,8 @@ from foveate.sparsity.config import Config, is_dense
 from foveate.sparsity.learner import Learner
 from foveate.sparsity.profiler import STRETCHES
 from foveate.sparsity.report import BlockReport, Tally
-from foveate.sparsity.visit import Keep, Sight, Visit, Watcher
+from foveate.sparsity.site import Sight, Site
+from foveate.sparsity.visit import Keep, Teacher, Visit, Watcher
 
 _PASSES_WITHOUT_STEP = 256
 
@@ -57,14 +58,14 @@ class Dispatcher:
         self.backends: set[str] = set()
         self.learner = Learner(config, names, heads, head_dim)
         self.checks = Checks(config)
-        self.stretch: float | None = None  # of the last pass
+        self.stretch = self.learner.stretch  # of the last pass
         self._training_passes = 0
 
-    def plan(self, now: Pass, costs: Callable[[table.Work], table.Costs]) -> list[Visit | None]:
-        """A visit for each block, or None for plain dense attention."""
+    def plan(self, now: Pass, costs: Callable[[table.Work], table.Costs]) -> list[Visit]:
+        """A visit for each block."""
         config = self.config
         if is_dense(config):
-            return self._all_dense("as asked")
+            return self._all_dense(now, "as asked")
         backend = resolve(config.backend, now.device, now.dtype, self.head_dim)
         shape = now.batch * self.heads, math.prod(now.grid), self.head_dim
         work = table.Work(backend, now.device, now.dtype, *shape, now.noise is None)
@@ -72,22 +73,25 @@ class Dispatcher:
         if config.dispatch == "auto":
             limit, fits = costs(work)
             if limit == 0:
-                return self._all_dense(f"sequence too short to gain ({work.tokens} tokens)")
+                return self._all_dense(now, f"sequence too short to gain ({work.tokens} tokens)")
             if not fits:
-                return self._all_dense("the selection needs too much memory")
+                return self._all_dense(now, "the selection needs too much memory")
             if self.checks.ladder[0] > limit:
                 why = f"low sparsity: keep is above {limit:.0%}, where dense is faster"
-                return self._all_dense(why)
+                return self._all_dense(now, why)
 
         selectors = self.learner.selectors(now.device)
         layouts = functools.cache(now.layout)
         self.stretch, budgets, watchers = self._findings(now, layouts)
-        layout = functools.partial(layouts, stretch=self.stretch)
+        teachers: list[Teacher | None] = [None] * len(self.tallies)
+        if now.teaches:
+            watchers, teachers = self.learner.lessons(layouts)
+        site = Site(functools.partial(layouts, stretch=self.stretch))
         offload = work.selection_bytes * len(self.tallies) > stash.OFFLOAD_BYTES
-        visits: list[Visit | None] = []
+        visits = []
         last = None
         for block, (tally, found) in enumerate(zip(self.tallies, budgets, strict=True)):
-            visit = Visit(layout, selectors[block], config.tail, watchers[block])
+            visit = Visit(site, selectors[block], config.tail, watchers[block], teachers[block])
             visits.append(visit)
             if obstacle := self.learner.obstacle(block):
                 tally.dense_calls[obstacle] += 1
@@ -112,15 +116,17 @@ class Dispatcher:
                     recall=profile and learner.recalls[block],
                     stage=1 + learner.ready[block] if learner.learns else None,
                     group=learner.groups[block],
-                    stretch=self.stretch or learner.stretch,
+                    stretch=self.stretch,
                 )
             )
         return reports
 
-    def _all_dense(self, why: str) -> list[Visit | None]:
+    def _all_dense(self, now: Pass, why: str) -> list[Visit]:
         for tally in self.tallies:
             tally.dense_calls[why] += 1
-        return [None] * len(self.tallies)
+        self.stretch = self.learner.stretch
+        site = Site(functools.cache(functools.partial(now.layout, stretch=self.stretch)))
+        return [Visit(site, self.learner.untrained, False, plain=True) for _ in self.tallies]
 
     def _findings(self, now: Pass, layouts: Layouts) -> Findings:
         config, learner, blocks = self.config, self.learner, len(self.tallies)
@@ -132,8 +138,6 @@ class Dispatcher:
                 return found
             return found._replace(budgets=list(map(_at_least, found.budgets, learner.budgets)))
         watchers: list[Watcher | None] = [None] * blocks
-        if now.teaches:
-            watchers = learner.watchers(layouts)
         if config.dispatch == "sparse" and not learner.learns:
             share = 0.0 if config.mass else learner.share
             even = Budget((share,) * self.heads, None)
@@ -155,10 +159,10 @@ class Dispatcher:
             return least
 
         def for_mass(sight: Sight) -> Tensor:
-            q, k, _, layout, _, widen = sight
+            q, k, _, layout, _, heads = sight
             wanted = q.new_full((), mass, dtype=torch.float32)
             keep = keep_for_mass(q, k, layout.keys, layout.video(k).shape[1], wanted)
-            keep = widen(keep, 1).maximum(least.to(q.device))
+            keep = heads.widen(keep, 1).maximum(least.to(q.device))
             tally.keep_sum = tally.keep_sum + keep.mean()
             return keep
 

@@ -14,7 +14,8 @@ from foveate.sparsity import budget, predictor, profiler
 from foveate.sparsity.config import Config, is_dense
 from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
 from foveate.sparsity.selector import GROUPS, Selector
-from foveate.sparsity.visit import Sight, Watcher
+from foveate.sparsity.site import Sight, Site
+from foveate.sparsity.visit import Teacher, Watcher
 
 STEPS_PER_PROFILE = 4, 16  # while some block is in stage 1, and afterwards
 _LEAST_PROFILES = 3
@@ -82,14 +83,18 @@ class Learner:
             return None
         return "recall collapsed" if self.state["collapses"][block] else "predictors not ready"
 
-    def watchers(self, layouts: Layouts) -> list[Watcher | None]:
-        """For a training pass. Only the first pass of a step is learnt from."""
-        if self._lesson is not None or not (self.learns or self._profile_due()):
-            return [None] * len(self.names)
-        self._lesson = _Lesson({}, {})
-        others = layouts if self._profile_due() else None
-        watch = functools.partial(self._watch, self._lesson, others, self._fitted())
-        return [functools.partial(watch, block) for block in range(len(self.names))]
+    def lessons(self, layouts: Layouts) -> tuple[list[Watcher | None], list[Teacher | None]]:
+        """For each block of a training pass. Only the first pass of a step is learnt from."""
+        watchers: list[Watcher | None] = [None] * len(self.names)
+        teachers: list[Teacher | None] = [None] * len(self.names)
+        if self._lesson is None:
+            self._lesson = lesson = _Lesson({}, {})
+            blocks, fitted = range(len(self.names)), self._fitted()
+            if self._profile_due():
+                watchers = [functools.partial(self._watch, lesson, layouts, b) for b in blocks]
+            if self.learns:
+                teachers = [functools.partial(self._teach, lesson, fitted, b) for b in blocks]
+        return watchers, teachers
 
     def _fitted(self) -> bool:
         return not self.learns or bool(self.state["updates"])
@@ -101,19 +106,22 @@ class Learner:
         waited = self.state["steps"] - self.state["profiled_at"]
         return bool(waited >= period or self.state["profiles"].min() < _LEAST_PROFILES)
 
-    def _watch(
-        self, lesson: _Lesson, others: Layouts | None, fitted: bool, block: int, sight: Sight
+    def _watch(self, lesson: _Lesson, others: Layouts, block: int, sight: Sight) -> None:
+        layouts, turn = [others(sight.q.device, s) for s in STRETCHES], int(self.state["steps"])
+        lesson.profiles[block] = profiler.measure(
+            sight, layouts, self.share, self.config.tail, turn
+        )
+
+    def _teach(
+        self, lesson: _Lesson, fitted: bool, block: int, q: Tensor, k: Tensor, site: Site
     ) -> None:
-        turn, tail = int(self.state["steps"]), self.config.tail
-        if others is not None:
-            layouts = [others(sight.q.device, stretch) for stretch in STRETCHES]
-            lesson.profiles[block] = profiler.measure(sight, layouts, self.share, tail, turn)
-        if (weights := sight.selector.weights) is not None:
-            q, k = sight.layout.video(sight.q), sight.layout.video(sight.k)
-            found = (
-                predictor.gradient(q, k, weights, turn) if fitted else predictor.moments(q, k, turn)
-            )
-            lesson.for_predictors[block] = sight.widen(found, 1)
+        turn = int(self.state["steps"])
+        if fitted:
+            weights = site.heads.narrow(self.state["predictors"][block], 1)
+            found = predictor.gradient(q, k, weights, turn, site.spread_rows)
+        else:
+            found = predictor.moments(q, k, turn, site.spread_rows)
+        lesson.for_predictors[block] = site.heads.widen(found, 1)
 
     def step(self) -> None:
         """Pool what the ranks saw since the last call, and learn from it."""

@@ -19,10 +19,10 @@ class Plan(NamedTuple):
     sink: Tensor | None = None
 
 
-def plan_for(visit: Visit | None, device: torch.device) -> Plan:
-    if visit is None:
-        return Plan()
-    return Plan(tickets.issue(visit), torch.empty(1, device=device) if visit.keep is None else None)
+def plan_for(visit: Visit, device: torch.device) -> Plan:
+    if visit.opaque:
+        return Plan(tickets.issue(visit))
+    return Plan() if visit.plain else Plan(tickets.issue(visit), torch.empty(1, device=device))
 
 
 def run(plan: Plan, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:

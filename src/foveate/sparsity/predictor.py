@@ -3,6 +3,8 @@
 They project q and k after the rotary embedding, because the keys that matter depend on position.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,9 @@ from foveate.ops.order import spread
 from foveate.ops.reference import wide, without_autocast
 
 _QUERIES, _KEYS = 512, 4096
+
+Rows = Callable[[Tensor, int, int], Tensor]
+"""`spread_rows`, wherever the video's tokens are."""
 
 
 @without_autocast
@@ -19,15 +24,20 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     return low.transpose(0, 1).unflatten(0, x.shape[:2])
 
 
-def _sample(x: Tensor, count: int, turn: int) -> Tensor:
+def spread_rows(video: Tensor, count: int, turn: int) -> Tensor:
+    """`count` tokens from all over `video` `[batch, tokens, ...]`, other ones at each `turn`."""
+    return video[:, spread(count, video.shape[1], video.device, turn)]
+
+
+def _sample(rows: Rows, x: Tensor, count: int, turn: int) -> Tensor:
     """`[heads, count, head_dim]`, from one video of the batch."""
-    return x[turn % x.shape[0], spread(count, x.shape[1], x.device, turn)].transpose(0, 1)
+    return rows(x[turn % x.shape[0], None], count, turn)[0].transpose(0, 1)
 
 
 @without_autocast
-def moments(q: Tensor, k: Tensor, turn: int) -> Tensor:
+def moments(q: Tensor, k: Tensor, turn: int, rows: Rows = spread_rows) -> Tensor:
     """`[2, heads, head_dim, head_dim]`. Keys are centred, since softmax ignores their mean."""
-    queries, keys = (wide(_sample(x, _KEYS, turn)) for x in (q, k))
+    queries, keys = (wide(_sample(rows, x, _KEYS, turn)) for x in (q, k))
     both = torch.stack([queries, keys - keys.mean(1, keepdim=True)])
     return (both.mT @ both / both.shape[2]).float()
 
@@ -50,13 +60,13 @@ def fitted(moments: Tensor, rank: int) -> Tensor:
 
 
 @without_autocast
-def gradient(q: Tensor, k: Tensor, weights: Tensor, turn: int) -> Tensor:
+def gradient(q: Tensor, k: Tensor, weights: Tensor, turn: int, rows: Rows = spread_rows) -> Tensor:
     """Of the KL divergence from true to predicted attention, on sampled queries and keys.
 
     It is written out because it runs inside an operator, where autograd is off. That also keeps
     it apart from the model's graph.
     """
-    queries, keys = _sample(q, _QUERIES, turn), _sample(k, _KEYS, turn)
+    queries, keys = _sample(rows, q, _QUERIES, turn), _sample(rows, k, _KEYS, turn)
     keys = keys - keys.mean(1, keepdim=True)
     of_q, of_k = weights.to(q)
     low_q, low_k, scale = queries @ of_q, keys @ of_k, weights.shape[-1] ** -0.5

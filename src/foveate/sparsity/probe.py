@@ -7,7 +7,7 @@ from foveate.kernels import GROUP
 from foveate.ops.dense import dense_attention
 from foveate.ops.order import Layout, key_mask, spread
 from foveate.ops.sparse import attend
-from foveate.sparsity.visit import Sight
+from foveate.sparsity.site import Sight
 
 _GROUPS = 8
 
@@ -20,7 +20,7 @@ def sampled_groups(layout: Layout, turn: int) -> tuple[Tensor, Tensor]:
 
 def probe(sight: Sight, shares: tuple[float, ...], tail: bool, turn: int) -> Tensor:
     """`[1 + shares, heads]`: the exact output's squared norm, then each share's squared error."""
-    q, k, v, layout, selector, widen = sight
+    q, k, v, layout, selector, heads = sight
     groups, rows = sampled_groups(layout, turn)
     sampled = q[:, rows.flatten().clamp(min=0)]
     exact = dense_attention(
@@ -34,4 +34,4 @@ def probe(sight: Sight, shares: tuple[float, ...], tail: bool, turn: int) -> Ten
     state = attend(copies, k, v, selection, layout._replace(queries=order), tail, selector.backend)
     errors = state.out.unflatten(1, (len(shares), -1)) - exact[:, None]
     squares = torch.cat([exact[:, None], errors], 1).square().sum((0, 4))
-    return widen((squares * (rows.flatten() >= 0)[:, None]).sum(1).float(), 1)
+    return heads.total((squares * (rows.flatten() >= 0)[:, None]).sum(1).float(), 1)

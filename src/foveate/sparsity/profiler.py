@@ -12,7 +12,7 @@ from foveate.ops.order import Layout
 from foveate.ops.reference import chunks, without_autocast
 from foveate.sparsity.probe import probe, sampled_groups
 from foveate.sparsity.selector import GROUPS, Selector
-from foveate.sparsity.visit import Sight
+from foveate.sparsity.site import Sight
 
 SHARES = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75)
 """The shares of keys at which a profile is measured. Stored profiles depend on them."""
@@ -60,14 +60,14 @@ def measure(sight: Sight, others: Sequence[Layout], keep: float, tail: bool, tur
     Overlap and orders are measured at `keep`. `others` has a layout for each of `STRETCHES`.
     """
     one = turn % sight.q.shape[0], None
-    q, k, v, layout, selector, widen = sight
+    q, k, v, layout, selector, heads = sight
     if (mask := layout.text_mask) is not None:
         layout, *others = (each._replace(text_mask=mask[one]) for each in (layout, *others))
-    sight = Sight(q[one], k[one], v[one], layout, selector, widen)
+    sight = Sight(q[one], k[one], v[one], layout, selector, heads)
     plain = sight._replace(selector=selector._replace(group=GROUP))
     squares = _relative(probe(sight, SHARES, tail, turn))
     orders = [probe(plain._replace(layout=other), (keep,), tail, turn) for other in others]
-    masses = widen(_masses(sight.q, sight.k, layout, selector, keep, turn), 1)
+    masses = heads.widen(_masses(sight.q, sight.k, layout, selector, keep, turn), 1)
     return torch.cat([masses, squares, *(_relative(each)[1:] for each in orders)])
 
 

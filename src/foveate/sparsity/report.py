@@ -23,6 +23,8 @@ class BlockReport:
         stage: with learned predictors, 1 until they are ready and then 2.
         group: the queries that share one selection.
         stretch: how many times as long in time as it is wide a group is, where the video allows.
+        layout: with a group, what its ranks exchanged in the last pass.
+        loads: with a group, the seconds that the planner gave each rank in the last pass.
     """
 
     name: str
@@ -35,14 +37,30 @@ class BlockReport:
     stage: int | None
     group: int
     stretch: float
+    layout: str | None = None
+    loads: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
 class Report:
-    """Every block's account. Print it for a table."""
+    """Every block's account. Print it for a table.
+
+    With a group, this rank has sent `bytes_sent` around attention, `bytes_between_nodes` of them to
+    other nodes.
+    """
 
     blocks: tuple[BlockReport, ...]
     backends: tuple[str, ...]
+    bytes_sent: int = 0
+    bytes_between_nodes: int = 0
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report(
+            self.blocks + other.blocks,
+            tuple(sorted({*self.backends, *other.backends})),
+            self.bytes_sent + other.bytes_sent,
+            self.bytes_between_nodes + other.bytes_between_nodes,
+        )
 
     @property
     def sparse_calls(self) -> int:
@@ -85,6 +103,12 @@ class Report:
             lines.append(
                 f"{block.name:<{width}}  {block.sparse_calls:>6}  {keep:>5}  {error:>9}{learnt}  "
                 f"{dense}"
+            )
+        if layouts := Counter(block.layout for block in self.blocks if block.layout):
+            used = ", ".join(f"{name} in {count} blocks" for name, count in layouts.items())
+            lines.append(
+                f"Last layout: {used}. This rank sent {self.bytes_sent / 1e6:,.1f} MB, "
+                f"{self.bytes_between_nodes / 1e6:,.1f} of them to other nodes"
             )
         return "\n".join(lines)
 

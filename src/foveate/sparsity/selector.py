@@ -55,16 +55,25 @@ class Selector(NamedTuple):
         keep = torch.cat([q.new_full(groups.shape, s, dtype=torch.float32) for s in shares])
         return self._select(q, k, layout, rows, keep).unflatten(2, (len(shares), -1))
 
+    def scoring(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """What stands for q and k in the scores."""
+        if self.weights is None:
+            return q, k
+        return project(q, self.weights[0]), project(k, self.weights[1])
+
     def _select(self, q: Tensor, k: Tensor, layout: Layout, rows: Tensor, keep: Tensor) -> Tensor:
-        if self.weights is not None:
-            q, k = project(q, self.weights[0]), project(k, self.weights[1])
-        return select(q, k, layout._replace(queries=rows.flatten()), keep, self.backend)
+        layout = layout._replace(queries=rows.flatten())
+        return select(*self.scoring(q, k), layout, keep, self.backend)
+
+    def repeated(self, selection: Tensor, groups: int) -> Tensor:
+        """`selection`, with a row for each of the kernels' first `groups`."""
+        if self.span == 1:
+            return selection
+        return selection[:, :, torch.arange(groups, device=selection.device) // self.span]
 
     def for_kernels(self, selection: Tensor, layout: Layout) -> Tensor:
         """`selection`, with a row for each of the kernels' groups. Text queries get every key."""
-        if self.span > 1:
-            groups = torch.arange(layout.keys.shape[0] // GROUP, device=selection.device)
-            selection = selection[:, :, groups // self.span]
+        selection = self.repeated(selection, layout.keys.shape[0] // GROUP)
         if text_groups := (layout.queries.shape[0] - layout.keys.shape[0]) // GROUP:
             every = pack(layout.keys >= 0).expand(*selection.shape[:2], text_groups, -1)
             selection = torch.cat([selection, every], 2)

@@ -2,106 +2,74 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from foveate.ops.order import Layout
-from foveate.ops.sparse import attend_backward, attend_forward
 from foveate.sparsity.selector import Selector
+from foveate.sparsity.site import Sight, Site, Triple
 from foveate.sparsity.stash import Stash
 
-Widen = Callable[[Tensor, int], Tensor]
-"""From figures for some heads, along a dimension, to those for all of the block's heads."""
-
-
-def whole_already(x: Tensor, dim: int) -> Tensor:
-    return x
-
-
-class Heads(NamedTuple):
-    """The heads that this rank attends for."""
-
-    own: Tensor
-    widen: Widen
-
-
-class Sight(NamedTuple):
-    """What a visit shows to those who measure: all tokens, of all heads or of some."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    layout: Layout
-    selector: Selector
-    widen: Widen = whole_already
-
-
 Watcher = Callable[[Sight], None]
+Teacher = Callable[[Tensor, Tensor, Site], None]
 Keep = Tensor | Callable[[Sight], Tensor]
 """Every head's share of keys `[..., heads]`, or how to find it."""
 
 
 @dataclass(eq=False)
 class Visit:
-    """Activation checkpointing runs a visit twice. It watches once, and it selects once.
+    """Activation checkpointing runs a visit twice. It watches, teaches and selects once.
 
     Attributes:
-        watch: measures, or trains predictors, from q, k and v.
+        watch: measures, from all tokens.
+        teach: trains predictors, from a sample of q and k.
         keep: None for dense attention.
         shares: what is known of `keep` on the host.
         stash: None if no backward pass is expected.
+        plain: the whole pass is dense and unwatched, so the block need not reach its visit.
     """
 
-    layout: Callable[[torch.device], Layout]
+    site: Site
     selector: Selector
     tail: bool
     watch: Watcher | None = None
+    teach: Teacher | None = None
     keep: Keep | None = None
     shares: tuple[float, ...] | None = None
     stash: Stash | None = None
-    heads: Heads | None = None
+    plain: bool = False
 
-    def narrow(self, heads: Heads) -> None:
-        self.heads = heads
-        if (weights := self.selector.weights) is not None:
-            self.selector = self.selector._replace(weights=weights[:, heads.own])
-
-    def _sight(self, q: Tensor, k: Tensor, v: Tensor) -> Sight:
-        widen = whole_already if self.heads is None else self.heads.widen
-        return Sight(q, k, v, self.layout(q.device), self.selector, widen)
+    @property
+    def opaque(self) -> bool:
+        """Whether attention runs in `forward`, and not in the block's own code."""
+        return self.keep is not None or self.site.divided
 
     def observe(self, q: Tensor, k: Tensor, v: Tensor) -> None:
-        watch, self.watch = self.watch, None
+        watch, teach, self.watch, self.teach = self.watch, self.teach, None, None
         if watch is not None:
-            watch(self._sight(q, k, v))
+            watch(self.site.sight(q, k, v, self.selector))
+        if teach is not None:
+            teach(q, k, self.site)
 
-    def _selection(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    def _selection(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
         selection = None if self.stash is None else self.stash.get()
-        if selection is None:
+        if selection is None and self.keep is not None:
             # Also for a second backward pass through one graph, which selects the same keys.
             if callable(self.keep):
-                self.keep = self.keep(self._sight(q, k, v))
-            assert self.keep is not None
-            keep = self.keep.to(q.device)
-            keep = keep if self.heads is None else keep[..., self.heads.own]
-            selection = self.selector.select(q, k, layout, keep[..., None])
+                self.keep = self.keep(self.site.sight(q, k, v, self.selector))
+            selection = self.site.select(q, k, self.selector, self.keep)
             if self.stash is not None:
                 self.stash.put(selection)
-        return self.selector.for_kernels(selection, layout)
+        return selection
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Triple:
         self.observe(q, k, v)
-        layout = self.layout(q.device)
-        selection = self._selection(q, k, v, layout)
-        return attend_forward(q, k, v, selection, *layout, self.tail, self.selector.backend)
+        return self.site.forward((q, k, v), self._selection(q, k, v), self.selector, self.tail)
 
     def backward(
         self, d_out: Tensor, out: Tensor, lse: Tensor, peak: Tensor, q: Tensor, k: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        layout = self.layout(q.device)
-        call = q, k, v, self._selection(q, k, v, layout), *layout, self.tail, self.selector.backend
+    ) -> Triple:
+        selection = self._selection(q, k, v)
         if self.stash is not None:
             self.stash.clear()
-        return attend_backward(d_out, torch.zeros_like(lse), out, lse, peak, *call)
+        call = (out, lse, peak), (q, k, v), selection, self.selector, self.tail
+        return self.site.backward(d_out, *call)

@@ -12,7 +12,7 @@ from foveate.devices import best_device
 from foveate.models import wan_parts
 from foveate.ops.attention import DEFAULT_KEEP
 from foveate.runs import Model, Recipe, Settings
-from foveate.sparsity.config import is_dense
+from foveate.sparsity.config import PLACEMENT, is_dense
 from foveate.train.presets import PRESETS, default_preset
 
 Given = dict[str, Any]
@@ -21,6 +21,7 @@ Given = dict[str, Any]
 _RATES = {"full": 1e-5, "lora": 1e-4, "predictors": 0.0}
 # What may change when a run is resumed. A new count of ranks needs a new batch or accumulation.
 _FREE = ("steps", "batch", "accumulate", "context", "checkpointing", "compile", "timeout", "log")
+_FREE_KEYS = ("data.cache", *(f"attention.{name}" for name in PLACEMENT))
 
 
 class Job(NamedTuple):
@@ -41,6 +42,8 @@ def read_toml(path: Path) -> Given:
         name = given.get(key)
         if isinstance(name, str) and name not in PRESETS and (path.parent / name).exists():
             given[key] = str(path.parent / name)
+    if isinstance(attention := given.get("attention"), dict) and "cluster" in attention:
+        attention["cluster"] = str((path.parent / str(attention["cluster"])).resolve())
     if isinstance(data := given.get("data"), dict) and isinstance(data.get("cache"), str):
         data["cache"] = str((path.parent / Path(data["cache"]).expanduser()).resolve())
     return given
@@ -147,7 +150,7 @@ def resumed_job(run: Path, given: Given) -> Job:
         given = {**given, "model": model if isinstance(model, str) else model.name}
     settings = Settings.parse(merged(stored, given))
     for (name, was), (_, now) in zip(_flat(stored), _flat(settings.model_dump()), strict=True):
-        if was != now and name != "data.cache" and name.split(".")[0] not in _FREE:
+        if was != now and name not in _FREE_KEYS and name.split(".")[0] not in _FREE:
             raise ValueError(
                 f"{run} was started with {name}={was}, not {now}; repeat its settings or choose "
                 "another folder"

@@ -29,7 +29,8 @@ def train(source: Path, run: Path, given: Given, attach: Attach | None = None) -
         device = best_device()
         resolve(job.settings.attention.backend, device, compute_dtype(device), 128)
         clips = read_manifest(source)
-        attach = attach or functools.partial(apply, group=ranks.neighbours(job.settings.context))
+        group = ranks.neighbours(job.settings.context, job.settings.timeout)
+        attach = attach or functools.partial(apply, group=group)
         with _held(run):
             job, last = _job(run, given), checkpoint.latest(run)  # it may have moved on meanwhile
             if last is not None:

@@ -1,0 +1,68 @@
+"""Times this card's kernels for the planner."""
+
+import functools
+from collections.abc import Callable
+from statistics import linear_regression
+
+import torch
+from torch import nn
+
+from foveate.devices import best_device, compute_dtype, device_name, milliseconds
+from foveate.kernels import GROUP
+from foveate.ops.backends import resolve
+from foveate.ops.order import layout_of
+from foveate.ops.selection import select
+from foveate.ops.sparse import attend
+from foveate.parallel.cluster import Card, Kernels, measured_card
+from foveate.sparsity import table
+
+
+def _kernels(head_dim: int, device: torch.device) -> Kernels:
+    dtype, (lanes, tokens) = (
+        compute_dtype(device),
+        (8, 65536) if device.type == "cuda" else (1, 512),
+    )
+    work = resolve("auto", device, dtype, head_dim), device, dtype, lanes, tokens, head_dim
+    pairs, rows = lanes * tokens**2 / 1e9, []
+    for backward in (False, True):
+        found = table.measure(table.Work(*work, backward))
+        # The line through the two smallest shares, where planning matters.
+        slope, start = linear_regression(found["shares"][:2], found["sparse_ms"][:2])
+        rows.append([ms / pairs for ms in (found["dense_ms"], start, slope)])
+    dense, fixed, kept = (
+        (max(0, one), max(0, both - one)) for one, both in zip(*rows, strict=True)
+    )
+    return Kernels(head_dim=head_dim, dense=dense, fixed=fixed, kept=kept)
+
+
+@torch.no_grad()
+def measure_card(head_dims: list[int]) -> Card:
+    device = best_device()
+    dtype, on_gpu = compute_dtype(device), device.type == "cuda"
+
+    def seconds(call: Callable[[], object]) -> float:
+        call()
+        return milliseconds(call, device, 0.1) / 1000
+
+    tokens, width = (32768, 2048) if on_gpu else (512, 128)
+    x = torch.randn(tokens, width, device=device, dtype=dtype)
+    layers = (
+        nn.LayerNorm(width),
+        nn.Linear(width, 4 * width),
+        nn.GELU(),
+        nn.Linear(4 * width, width),
+    )
+    matmul = 16 * tokens * width**2 / seconds(functools.partial(nn.Sequential(*layers).to(x), x))
+    copy = 2 * x.nbytes / seconds(functools.partial(x.clone))
+    q, layout = x[None, :GROUP, None, :GROUP], layout_of((1, 1, GROUP), device)
+    chosen = select(q, q, layout, q.new_full((), 0.5, dtype=torch.float32), "auto")
+    call = seconds(functools.partial(attend, q, q, q, chosen, layout, True, "auto"))
+    memory = torch.cuda.get_device_properties(device).total_memory / 2**30 if on_gpu else None
+    return Card(
+        name=device_name(device),
+        memory_gib=memory or measured_card().memory_gib,
+        matmul_tflops=matmul / 1e12,
+        copy_gb=copy / 1e9,
+        call_ms=1000 * call,
+        kernels=tuple(_kernels(head_dim, device) for head_dim in head_dims),
+    )

@@ -1,0 +1,178 @@
+"""Projects a model's step on a cluster, from measured kernel times and stated link speeds."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from foveate.kernels import GROUP
+from foveate.models import families, stored
+from foveate.parallel import costs
+from foveate.parallel.balance import shard_sizes
+from foveate.parallel.cluster import Cluster
+from foveate.parallel.costs import Block, Job
+from foveate.parallel.planner import choose
+from foveate.parallel.splits import Split, all_splits, named_splits
+from foveate.sparsity.learner import Learner
+from foveate.train.presets import PRESETS
+
+_RANKS_PER_NODE = 8
+
+
+class Shape(NamedTuple):
+    """A model. `shares` has each block's heads' shares of keys, if training measured them.
+
+    Attributes:
+        cross: its blocks have cross-attention. Otherwise `text` tokens join the self-attention.
+    """
+
+    name: str
+    blocks: int
+    heads: int
+    head_dim: int
+    ffn_dim: int
+    cross: bool = True
+    text: int = 0
+    parameters: float | None = None
+    shares: tuple[tuple[float, ...], ...] | None = None
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def weights_per_token(self) -> int:
+        return self.blocks * self.width * ((4 + 2 * self.cross) * self.width + 2 * self.ffn_dim)
+
+    @property
+    def weights(self) -> float:
+        return self.parameters or self.weights_per_token + 2 * self.blocks * self.width**2
+
+
+SHAPES = {
+    shape.name.lower(): shape
+    for shape in (
+        *(Shape(name, *preset[:4]) for name, preset in PRESETS.items()),
+        Shape("Wan-1.3B", 30, 12, 128, 8960),
+        Shape("Wan-14B", 40, 40, 128, 13824),
+        Shape("HunyuanVideo", 60, 24, 128, 12288, False, 256, 12.8e9),
+        Shape("CogVideoX-5B", 42, 48, 64, 12288, False, 226, 5.6e9),
+    )
+}
+
+PAPERS = (
+    ("0.8B", 32_768, 8, True),
+    ("2.7B", 130_000, 32, True),
+    ("30B", 260_000, 64, True),
+    ("30B", 520_000, 128, True),
+    ("Wan-1.3B", 75_600, 8, False),
+    ("Wan-14B", 75_600, 16, False),
+    ("Wan-14B", 75_600, 32, False),
+    ("HunyuanVideo", 118_800, 32, False),
+)
+"""DSV's models in training and DiTango's in generation: tokens, ranks, and whether it trains."""
+
+
+def find_shape(name: str) -> Shape:
+    """`name` is one of `SHAPES`, a run, a diffusers folder or a hub id. No weights are read."""
+    if name.lower() in SHAPES:
+        return SHAPES[name.lower()]
+    if "/" not in name and not Path(name).exists():
+        known = ", ".join(shape.name for shape in SHAPES.values())
+        raise ValueError(
+            f"unknown model {name!r}; give a run, a folder, a hub id or one of {known}"
+        )
+    from foveate.runs import find_model
+
+    adapter, config = families.transformer_config(find_model(name).weights)
+    with torch.device("meta"):
+        model = adapter.TRANSFORMER.from_config(config)
+    names, config = list(adapter.self_attentions(model)), model.config
+    sizes = config.num_attention_heads, config.attention_head_dim
+    shares = None
+    if (Path(name) / stored.NAME).is_file():
+        learner = Learner(stored.read_config(Path(name)), names, *sizes)
+        learner.load(stored.read_state(Path(name)))
+        if all(learner.budgets):
+            shares = tuple(budget.keep for budget in learner.budgets if budget)
+    ffn, cross = config.get("ffn_dim", 4 * sizes[0] * sizes[1]), "ffn_dim" in config
+    text = 0 if cross else config.get("max_text_seq_length", 256)
+    return Shape(name, len(names), *sizes, ffn, cross, text, model.num_parameters(), shares)
+
+
+class Setup(NamedTuple):
+    shape: Shape
+    tokens: int
+    ranks: int
+    trains: bool
+    cluster: Cluster
+
+    def job(self) -> Job:
+        everyone = tuple(range(self.ranks))
+        nodes = self.cluster.nodes_of(everyone) or tuple(r // _RANKS_PER_NODE for r in everyone)
+        shards = shard_sizes(self.tokens, self.ranks, GROUP)
+        sizes = self.shape.head_dim, 2, self.shape.text
+        return Job(self.cluster, nodes, shards, 1, *sizes, 1 + self.trains, self.trains)
+
+    def other_seconds(self, job: Job) -> float:
+        """Of a pass, outside self-attention."""
+        flops = 2 * self.shape.weights_per_token * (job.shards[0] + job.text)
+        return (job.forwards + 2 * job.backward) * flops / (1e12 * self.cluster.card.matmul_tflops)
+
+    def step_seconds(self, job: Job, attention: float) -> float:
+        """A guided denoising step, or a training step whose sharded weights travel meanwhile."""
+        one_pass = attention + self.other_seconds(job)
+        if not self.trains:
+            return 2 * one_pass
+        speed = self.cluster.between_gb if len(set(job.nodes)) > 1 else self.cluster.inside_gb
+        moved = (2 + 2 + 4) * self.shape.weights * (self.ranks - 1) / self.ranks
+        return max(one_pass, moved / (1e9 * speed))
+
+    def other_memory(self, job: Job) -> float:
+        """Weights and, in training, their optimiser and each block's input; one block's work."""
+        shape, tokens = self.shape, job.shards[0] + job.text
+        working = 2 * tokens * (8 * shape.width + 2 * shape.ffn_dim)
+        if not self.trains:
+            return 2 * shape.weights + working
+        saved = 2 * tokens * shape.width * shape.blocks
+        return shape.weights * (16 / self.ranks + 8 / shape.blocks) + saved + 3 * working
+
+
+def _row(setup: Setup, name: str, blocks: list[Block], splits: tuple[Split, ...]) -> dict[str, Any]:
+    job = setup.job()
+    chosen = [choose(job, block, splits) for block in blocks]
+    sent = [costs.traffic(job, b, *choice[:2]) for b, choice in zip(blocks, chosen, strict=True)]
+    attention, passes = sum(choice.seconds for choice in chosen), 1 if setup.trains else 2
+    return {
+        "name": name,
+        "layouts": dict(Counter(str(choice.split) for choice in chosen)),
+        "heads": [choice.owned for choice in chosen],
+        "attention_seconds": passes * attention,
+        "step_seconds": setup.step_seconds(job, attention),
+        "between_nodes_gb": passes * sum(between for _, between in sent) / 1e9,
+        "memory_gib": (setup.other_memory(job) + max(each.memory for each in chosen)) / 2**30,
+    }
+
+
+def project(setup: Setup, keep: float | None, cap: float | None) -> dict[str, Any]:
+    """Foveate's plan beside the dense ones. With no `keep`, a run's measured shares are used."""
+    shape, ranks = setup.shape, setup.ranks
+    shares = (None if keep else shape.shares) or [(keep or 0.1,) * shape.heads] * shape.blocks
+    dense, auto = [Block(shape.heads)] * shape.blocks, all_splits(ranks)
+    sparse = [Block(shape.heads, each, cap=cap or 1.0) for each in shares]
+    rows = [
+        _row(setup, "dense Ulysses", dense, named_splits("heads", ranks)),
+        _row(setup, "dense ring", dense, named_splits("sequence", ranks)),
+        _row(setup, "dense, best layout", dense, auto),
+        _row(setup, "Foveate", sparse, auto),
+    ]
+    return {
+        "model": shape.name,
+        "tokens": setup.tokens,
+        "ranks": ranks,
+        "nodes": len(set(setup.job().nodes)),
+        "trains": setup.trains,
+        "keep": sum(map(sum, shares)) / shape.blocks / shape.heads,
+        "rows": rows,
+    }
