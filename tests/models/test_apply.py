@@ -202,7 +202,7 @@ def test_under_autocast_it_matches_the_untouched_model():
         ({"recall": 1.5}, ValueError, "recall must be in"),
         ({"config": "absent"}, FileNotFoundError, "has no foveate.safetensors"),
         ({"tolerance": 0}, ValueError, "tolerance must be in"),
-        ({"reuse": True}, ValueError, "does not reuse"),
+        ({"reuse": "yes"}, TypeError, "reuse"),
         ({"kep": 0.1}, TypeError, "unknown setting 'kep'"),
         ({"config": {"keep": 0.1}}, TypeError, "must be a foveate.Config"),
     ],

@@ -17,6 +17,7 @@ from foveate.sparsity import table
 from tests import processes, wans
 from tests.models import test_hunyuan as hunyuan
 from tests.parallel import layouts, traces
+from tests.reuse import across
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="ranks cannot share one GPU")
 SPARSE = {"keep": 0.3, "dispatch": "sparse"}
@@ -187,9 +188,9 @@ def run_all(*checks):
     ("count", "checks"),
     [
         (2, [models, layouts.long_video, layouts.cap]),
-        (3, [models, features, guidance]),
-        (4, [models, replicas, memory, guidance, layouts.predicted_bytes]),
-        (8, [models]),
+        (3, [models, features, guidance, across.frozen]),
+        (4, [models, replicas, memory, layouts.predicted_bytes, across.frozen, across.moving]),
+        (8, [models, across.frozen]),
     ],
 )
 def test_ranks_match_one_process(count, checks):

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from foveate import ranks
 from tests import processes
 from tests.parallel import layouts, traces
+from tests.reuse import across
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +20,7 @@ def run_all(share_gpu, *checks):
 
 def test_ranks_that_share_the_card_match_one_process():
     checks = layouts.every_layout, layouts.long_video, layouts.cap, layouts.predicted_bytes
-    assert processes.as_ranks(4, run_all, True, *checks) == [0] * 4
+    assert processes.as_ranks(4, run_all, True, *checks, across.frozen) == [0] * 4
 
 
 def test_one_rank_runs_on_nccl():

@@ -12,8 +12,15 @@ from typer import Argument, Option
 from foveate.progress import is_speaker, printable
 
 
-def _attention(*names: str, help: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Attention")
+def _tolerance(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _attention(*names: str, **keywords: Any) -> Any:
+    return Option(*names, **keywords, rich_help_panel="Attention")
 
 
 def _ranks(*names: str, **keywords: Any) -> Any:
@@ -55,13 +62,23 @@ ATTENTION = {
     "tail": Annotated[bool | None, _attention("--tail/--no-tail", help="Estimate the other keys.")],
     "selector": Annotated[str | None, _attention(help="pooled or learned.")],
     "dispatch": Annotated[str | None, _attention(help="auto, sparse or dense.")],
-    "tolerance": Annotated[float | None, _attention(help="Error of a block that auto allows.")],
+    "tolerance": Annotated[
+        str | None,
+        _attention(
+            help="careful, balanced, fast, or a block's relative error.",
+            parser=_tolerance,
+            metavar="TEXT",
+        ),
+    ],
     "backend": Backend,
     "layout": Annotated[str | None, _ranks(help="auto, heads, sequence, heads:N or sequence:N.")],
     "cluster": Annotated[str | None, _ranks(help="A file that describes the nodes and links.")],
     "remote_keys": Annotated[float | None, _ranks(help="Cap on the share of remote keys fetched.")],
 }
 SAMPLING = ATTENTION | {
+    "reuse": Annotated[bool | None, _attention("--reuse/--no-reuse", help="Across steps.")],
+    "cache_gib": Annotated[float | None, _attention(help="What reuse may keep on each GPU.")],
+    "offload_gib": Annotated[float | None, _attention(help="And in host memory.")],
     "split_guidance": Annotated[
         bool | None, _ranks("--split-guidance", help="Half of the ranks for each guidance branch.")
     ],

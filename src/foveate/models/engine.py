@@ -12,6 +12,7 @@ from foveate.models.processor import Processor
 from foveate.ops.order import Grid
 from foveate.parallel.context import Context
 from foveate.parallel.exchange import Route
+from foveate.reuse.requests import Requests
 from foveate.sparsity import table
 from foveate.sparsity.config import Config, is_dense
 from foveate.sparsity.dispatcher import Dispatcher, Pass
@@ -29,6 +30,7 @@ class Call(NamedTuple):
         noise: reads the noise level, which waits for the GPU.
         trains: some weight will get a gradient.
         inputs: what must be the same on all ranks.
+        conditions: gives the values that tell its guidance branch from others.
         halved: this rank runs one of two guidance branches.
     """
 
@@ -38,6 +40,7 @@ class Call(NamedTuple):
     noise: Callable[[], float | None]
     trains: bool
     inputs: Mapping[str, Tensor]
+    conditions: Callable[[], Any]
     halved: bool = False
 
 
@@ -58,18 +61,21 @@ class Engine:
         self.validating = False
         self.now: Pass | None = None
         self.plans: _Plans = []
+        self.requests = Requests(self.dispatcher, self.context)
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
         raise TypeError("copy the model before foveate.apply, or after handle.remove()")
 
     @contextmanager
-    def request(self) -> Iterator[None]:
-        """The passes that make one video."""
+    def request(self, steps: int | None, weights: int) -> Iterator[None]:
+        """The passes that make one video, beside models of `weights` bytes."""
         try:
             self.dispatcher.checks.end_request()
+            self.requests.begin(steps, weights)
             yield
         finally:
             self.dispatcher.checks.end_request()
+            self.requests.end()
 
     def _pass(self, call: Call) -> Pass:
         batch, device = call.latents.shape[0], call.latents.device
@@ -80,6 +86,7 @@ class Engine:
         learns = torch.is_grad_enabled() and self.dispatcher.learner.learns
         teaches = (call.trains or learns) and not self.validating
         decides = self.config.dispatch == "auto" and not is_dense(self.config)
+        decides = decides or self.requests.may_reuse
         noise = call.noise() if decides and not (teaches or self.validating) else None
         return Pass(call.grid, call.text_mask, batch, device, dtype, noise, teaches, call.trains)
 
@@ -91,10 +98,17 @@ class Engine:
             config = dataclasses.replace(self.config, cluster=None)  # its path may differ by node
             settings = f"{config}, {now.dtype}, {now.teaches=}, {now.backward=}, {steps=}"
             context.begin(settings, call.inputs, now.device, call.halved)
-        visits = self.dispatcher.plan(now, table.costs if context is None else context.costs)
+        costs = table.costs if context is None else context.costs
+        if course := self.requests.course(now, call.halved, costs):
+            visits = course.visits(now, call.conditions(), call.halved)
+        else:
+            visits = self.dispatcher.plan(now, costs)
         routes: list[Route | None] = [None] * len(visits)
         if context is not None:
-            routes = context.arrange(now, self.dispatcher.stretch, visits, call.inputs)
+            blocks = course.blocks() if course else None
+            routes = context.arrange(now, self.dispatcher.stretch, visits, call.inputs, blocks)
+        if course:
+            course.settle(now, visits)
         plans = [plan_for(visit, now.device) for visit in visits]
         self._install(list(zip(plans, routes, strict=True)))
 
@@ -112,8 +126,8 @@ class Engine:
     def report(self) -> Report:
         blocks, backends = self.dispatcher.report(), tuple(sorted(self.dispatcher.backends))
         if (context := self.context) is None or not context.choices:
-            return Report(tuple(blocks), backends)
+            return Report(tuple(blocks), backends, cache=self.requests.note)
         for number, (split, _, loads, _) in enumerate(context.choices):
             by_rank = tuple(loads[split.place(rank)[1]] for rank in range(context.wire.count))
             blocks[number] = dataclasses.replace(blocks[number], layout=str(split), loads=by_rank)
-        return Report(tuple(blocks), backends, *context.sent())
+        return Report(tuple(blocks), backends, *context.sent(), self.requests.note)

@@ -95,7 +95,7 @@ class Handle:
         # Pipelines hold a progress bar for just as long as they denoise, however that ends.
         @contextmanager
         def denoising(total: int) -> Iterator[Any]:
-            with progress_bar(total=total) as bar, self.request():
+            with progress_bar(total=total) as bar, self.request(total or None):
                 yield bar
 
         def bracket(iterable: Any = None, total: int | None = None) -> Any:
@@ -105,12 +105,25 @@ class Handle:
         self._attached.enter_context(overriding(pipeline, "progress_bar", bracket))
 
     @contextmanager
-    def request(self) -> Iterator[None]:
-        """A context around the denoising loop of a hand-written sampler."""
+    def request(self, steps: int | None = None) -> Iterator[None]:
+        """A context around the denoising loop of a hand-written sampler, which takes `steps`.
+
+        Attention is reused only inside one, and its cache is freed on leaving.
+        """
+        if steps is not None and (not isinstance(steps, int) or steps < 1):
+            raise ValueError(f"steps must be a positive integer, not {steps!r}")
+        models = (patch.transformer for patch in self._patches.values())
+        weights = sum(w.numel() * w.itemsize for model in models for w in model.parameters())
         with ExitStack() as stack:
             for patch in self._patches.values():
-                stack.enter_context(patch.request())
+                stack.enter_context(patch.request(steps, weights))
             yield
+
+    def _make_way(self, running: Any) -> None:
+        """Free the cache of a pipeline's other transformer."""
+        for patch in self._patches.values():
+            if patch is not running:
+                patch.engine.requests.drop()
 
     @property
     def config(self) -> Config:

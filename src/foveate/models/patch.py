@@ -14,6 +14,8 @@ from foveate.models.engine import Call, Engine
 from foveate.models.hooks import on_output, overriding
 from foveate.models.processor import Processor, check_replaceable
 
+_LORA_STATE = ("active_adapters", "merged_adapters", "disable_adapters", "scaling")
+
 
 class Patch:
     """One transformer's processors and hooks."""
@@ -26,7 +28,7 @@ class Patch:
         self.processors = {attn: adapter.Processor(handle) for attn in modules.values()}
         named = {prefix + name: self.processors[attn] for name, attn in modules.items()}
         self.engine = Engine(handle.config, named, *shape, group)
-        self.adapter, self.transformer = adapter, transformer
+        self.handle, self.adapter, self.transformer = handle, adapter, transformer
         self._signature = inspect.signature(adapter.TRANSFORMER.forward)
         self._attached, self._in_pass = ExitStack(), ExitStack()
         self._guesses: guidance.Guesses | None = None
@@ -59,10 +61,10 @@ class Patch:
         self._attached.close()
 
     @contextmanager
-    def request(self) -> Iterator[None]:
+    def request(self, steps: int | None, weights: int) -> Iterator[None]:
         """The passes that make one video."""
         with ExitStack() as stack:
-            stack.enter_context(self.engine.request())
+            stack.enter_context(self.engine.request(steps, weights))
             if self._splits_guidance:
                 self._guesses = guesses = guidance.Guesses()
                 stack.callback(setattr, self, "_guesses", None)
@@ -89,8 +91,14 @@ class Patch:
             lambda: float(torch.as_tensor(whole["timestep"]).max()) / self.adapter.TIMESTEPS,
             torch.is_grad_enabled() and any(weight.requires_grad for weight in weights),
             {name: x for name, x in whole.items() if isinstance(x, Tensor)},
+            lambda: (guidance.conditions(given), self._adapters()),
             self._halves is not None,
         )
+
+    def _adapters(self) -> list[Any]:
+        """How the LoRAs stand, so that a change within a request starts a new cache."""
+        layers = (attn.to_q for attn in self.processors)
+        return [[getattr(x, name, None) for name in _LORA_STATE] for x in layers]
 
     def _own_half(self, given: guidance.Arguments) -> guidance.Arguments:
         context = self.engine.context
@@ -113,6 +121,7 @@ class Patch:
         if self._guesses is not None and self._guesses.came_true(dict(named)):
             return None
         given = self._own_half(dict(named))
+        self.handle._make_way(self)
         self.engine.begin(self._call(given, dict(named)))
         if (context := self.engine.context) is None:
             return None

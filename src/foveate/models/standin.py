@@ -48,6 +48,7 @@ class VideoAttention(nn.Module):
         *,
         noise: Tensor | float | None = None,
         text_mask: Tensor | None = None,
+        branch: Any = None,
     ) -> Tensor:
         """Start a pass, and return this rank's rows of `x`.
 
@@ -55,6 +56,7 @@ class VideoAttention(nn.Module):
             x: the video's tokens `[batch, tokens, ...]`, in the raster order of `grid` (t, h, w).
             noise: the noise level, from 1 down to 0. Generation needs it to leave dense attention.
             text_mask: bool `[batch, text tokens]`, if the blocks attend jointly with text.
+            branch: what tells guidance branches apart under reuse, such as the text or a name.
         """
         if len(grid) != 3 or x.ndim < 2 or math.prod(grid) != x.shape[1]:
             raise ValueError(f"x of shape {list(x.shape)} does not have the tokens of grid {grid}")
@@ -62,7 +64,7 @@ class VideoAttention(nn.Module):
             block.text_mask = text_mask
             block.plan, block.route = Plan(), None
         if self._patch is not None:
-            self._patch.begin(x, (grid[0], grid[1], grid[2]), noise, text_mask)
+            self._patch.begin(x, (grid[0], grid[1], grid[2]), noise, text_mask, branch)
         return self.shard(x)
 
     def shard(self, x: Tensor, dim: int = 1) -> Tensor:

@@ -16,7 +16,7 @@ class StandInPatch:
     ) -> None:
         if handle.config.split_guidance:
             raise ValueError("split_guidance is for diffusers models; give each branch a group")
-        self.handle, self.model, self.module = handle, model, module
+        self.handle, self.transformer, self.module = handle, model, module
         named = {f"{prefix}blocks.{index}": block for index, block in enumerate(module._blocks)}
         self.engine = Engine(handle.config, named, *module._shape, group)
         self.request = self.engine.request
@@ -32,13 +32,20 @@ class StandInPatch:
 
     @torch.compiler.disable
     def begin(
-        self, x: Tensor, grid: Grid, noise: Tensor | float | None, text_mask: Tensor | None
+        self,
+        x: Tensor,
+        grid: Grid,
+        noise: Tensor | float | None,
+        text_mask: Tensor | None,
+        branch: Any,
     ) -> None:
         level = torch.as_tensor(1.0 if noise is None else noise)
-        learning = (each.requires_grad for each in (x, *self.model.parameters()))
+        learning = (each.requires_grad for each in (x, *self.transformer.parameters()))
         trains = torch.is_grad_enabled() and any(learning)
         inputs = {"x": x, "noise": level} | ({} if text_mask is None else {"text_mask": text_mask})
-        self.engine.begin(Call(x, grid, text_mask, lambda: float(level.max()), trains, inputs))
+        self.engine.begin(
+            Call(x, grid, text_mask, lambda: float(level.max()), trains, inputs, lambda: branch)
+        )
 
     @torch.compiler.disable
     def shard(self, x: Tensor, dim: int) -> Tensor:

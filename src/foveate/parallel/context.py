@@ -141,7 +141,7 @@ class Context:
             raise ValueError("the ranks of a group made different plans; give all one cluster file")
         self._learn(earlier, heard[:, 1:].sum(0).view(-1, 2).tolist())
         self._fetches = [Fetches() for _ in visits]
-        routes = zip(visits, self.choices, self._fetches, strict=True)
+        routes = zip(visits, self.blocks, self.choices, self._fetches, strict=True)
         return [self._route(now, *each) for each in routes]
 
     def _learn(self, earlier: list[tuple[Block, Choice]], counts: list[list[float]]) -> None:
@@ -158,21 +158,30 @@ class Context:
                 if known is None or abs(found / known - 1) > _MOVED:
                     crowds[choice.split] = found
 
-    def _route(self, now: Pass, visit: Visit, choice: Choice, fetches: Fetches) -> Route | None:
+    def _parts(self, split: Split) -> Parts:
+        return self.shards.joined([split.row(part) for part in range(split.parts)])
+
+    def _route(
+        self, now: Pass, visit: Visit, block: Block, choice: Choice, fetches: Fetches
+    ) -> Route | None:
         wire, split, job = self.wire, choice.split, self.job
         part, column = split.place(wire.rank)
-        parts = self.shards.joined([split.row(each) for each in range(split.parts)])
+        parts = self._parts(split)
         heads = OwnHeads(choice.owned[column], self.heads, part == 0, self.add)
         where = wire.among(split.column(column)), parts, heads, now.text_mask
         if split.parts == 1:
             visit.site = HeadSite(*where)
         else:
-            cap = self.config.remote_keys or 1.0
-            visit.site = PartSite(*where, split.ring(job.nodes), cap, fetches)
+            visit.site = PartSite(*where, split.ring(job.nodes), block.cap, fetches)
         if split.columns == 1:
             return None
         shards = tuple(job.shards[rank] for rank in split.row(part))
         return route_for(Exchange(wire.among(split.row(part)), shards, choice.owned, job.text))
+
+    def largest_share(self) -> tuple[int, int]:
+        """The most tokens, and the most heads, that a rank attends for in the first block."""
+        split, owned, *_ = self.choices[0]
+        return max(self._parts(split).sizes), max(1, *map(len, owned))
 
     def sent(self) -> tuple[int, int]:
         """The bytes that this rank has sent around attention: in all, and to other nodes."""

@@ -46,7 +46,8 @@ class Block(NamedTuple):
         rank: of its predictors, if it selects by them.
         cap: the largest share of the remote keys that a rank fetches.
         crowds: for the splits that have run, what `union` took.
-        circulated: whole keys go round the ring even if attention is sparse, as under reuse.
+        far: under reuse, the share of steps at which other nodes' keys are computed. Whole keys
+            then go round the ring, and `shares` stand for the mean work.
     """
 
     heads: int
@@ -55,7 +56,7 @@ class Block(NamedTuple):
     rank: int | None = None
     cap: float = 1.0
     crowds: tuple[tuple[Split, float], ...] = ()
-    circulated: bool = False
+    far: float | None = None
 
 
 def union(shares: Array, crowd: float) -> Array:
@@ -128,7 +129,8 @@ def _bytes(job: Job, block: Block, split: Split) -> tuple[Array, Array]:
         * (job.forwards * job.batch * (job.head_dim + 1) * 4 + job.backward * row)
     )
     keys = text + 2 * row * (passes * at.ring_tokens + job.backward * at.ring_gradients)
-    if block.shares is None or split.parts == 1:
+    keys = keys if block.far is None else block.far * keys
+    if block.shares is None or block.far is not None or split.parts == 1:
         return exchange, np.broadcast_to(keys, (block.heads, *keys.shape))
     scored = (block.rank or job.head_dim) * job.itemsize
     sampled = min(1.0, SAMPLE / sum(job.shards))
@@ -137,8 +139,6 @@ def _bytes(job: Job, block: Block, split: Split) -> tuple[Array, Array]:
         + at.peer_padded / block.group * (CENTRES * (scored + 4) + 4)
         + np.ceil(at.tokens / block.group)[:, None] * at.peer_padded / 8
     )
-    if block.circulated:
-        return exchange, np.broadcast_to(keys + choosing, (block.heads, *keys.shape))
     # Neighbouring groups choose much the same keys. Until it is measured, this is a guess.
     crowd = dict(block.crowds).get(split, math.sqrt(at.tokens.max() / block.group))
     wanted = union(np.array(block.shares), crowd).clip(max=block.cap)[:, None, None]
@@ -170,7 +170,7 @@ def head_seconds(job: Job, block: Block, split: Split) -> tuple[float, ...]:
     rates = np.full(block.heads, both(times.dense))
     if block.shares is not None:
         rates = both(times.fixed) + both(times.kept) * np.array(block.shares)
-    fetches = block.shares is not None and not block.circulated
+    fetches = block.shares is not None and block.far is None
     copies = 4 * _COPIES_TO_EXCHANGE * (split.columns > 1)
     copies += (split.parts - 1) * (_COPIES_TO_MERGE + _COPIES_TO_FETCH * fetches)
     copying = passes * copies * job.head_dim * job.itemsize / (1e9 * card.copy_gb)

@@ -48,7 +48,7 @@ class Pending:
 
 @dataclass(frozen=True)
 class Wire:
-    """`members` and `own` are ranks of `group`. `sent` counts bytes by the rank that they went to."""
+    """`members` and `own` are ranks of `group`. `sent` counts bytes by their receiver."""
 
     group: Any
     members: tuple[int, ...]

@@ -9,7 +9,7 @@ from torch import Tensor
 from foveate.ops.order import Grid, Layouts
 from foveate.sparsity import budget
 from foveate.sparsity.budget import Budget
-from foveate.sparsity.config import Config
+from foveate.sparsity.config import Config, allowed_error
 from foveate.sparsity.probe import probe
 from foveate.sparsity.site import Sight
 from foveate.sparsity.visit import Watcher
@@ -49,6 +49,10 @@ class Checks:
         """Forget what was measured, so that no video depends on an earlier one."""
         self._courses.clear()
 
+    def orders(self, grid: Grid) -> int:
+        """How many token orders a check tries now."""
+        return len(self._courses[grid].stretches)
+
     def advance(
         self,
         grid: Grid,
@@ -79,7 +83,7 @@ class Checks:
         """Take the order that needs the fewest keys, and of those the one that errs least."""
         found = {
             stretch: {
-                block: budget.allot(self.ladder, squares.tolist(), self.config.tolerance)
+                block: budget.allot(self.ladder, squares.tolist(), allowed_error(self.config))
                 for block, squares in blocks.items()
             }
             for stretch, blocks in course.squares.items()

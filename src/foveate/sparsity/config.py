@@ -1,13 +1,18 @@
 """The settings of `foveate.apply`."""
 
 import dataclasses
+import math
 import os
 import re
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from foveate.ops.attention import check_budget, check_flag, check_share
 from foveate.ops.backends import check_backend
+
+PRESETS = {"careful": 0.035, "balanced": 0.07, "fast": 0.14}
+"""Names for a tolerance."""
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "selector": ("pooled", "learned"),
@@ -31,8 +36,12 @@ class Config:
         recall: the share of the best possible mass at which a block's predictors are ready.
         dispatch: "auto" runs dense in a request's first steps, and wherever sparse is slower or
             errs too much. "sparse" and "dense" force it.
-        tolerance: the relative error of a block's attention output that "auto" allows.
-        reuse: reuse across denoising steps. This version has none, so True is refused.
+        tolerance: the relative error of a block's attention output that "auto" and reuse allow,
+            or one of the presets "careful", "balanced" and "fast".
+        reuse: reuse attention across the denoising steps of a request. By default it is on under
+            `dispatch="auto"`, for long sequences and without `mass`.
+        cache_gib: what reuse may keep on each GPU. By default 40% of what the weights leave.
+        offload_gib: what it may keep in host memory beyond that. By default, twice as much.
         backend: "auto", "reference", "triton" or "hopper".
         layout: with a group, what its ranks exchange: "auto", "heads" or "sequence". With
             "heads:4" each 4 consecutive ranks exchange heads, and those sets exchange keys;
@@ -50,8 +59,10 @@ class Config:
     rank: int = 32
     recall: float = 0.9
     dispatch: str = "auto"
-    tolerance: float = 0.07
+    tolerance: float | str = "balanced"
     reuse: bool | None = None
+    cache_gib: float | None = None
+    offload_gib: float | None = None
     backend: str = "auto"
     layout: str = "auto"
     cluster: str | None = None
@@ -62,7 +73,18 @@ class Config:
         check_budget(self.keep, self.mass)
         check_flag("tail", self.tail)
         check_share("recall", self.recall)
-        check_share("tolerance", self.tolerance)
+        if not isinstance(self.tolerance, str):
+            check_share("tolerance", self.tolerance)
+        elif self.tolerance not in PRESETS:
+            listed = ", ".join(PRESETS)
+            raise ValueError(
+                f"tolerance must be a number or one of {listed}, not {self.tolerance!r}"
+            )
+        for name in ("cache_gib", "offload_gib"):
+            size = getattr(self, name)
+            number = isinstance(size, Real) and not isinstance(size, bool)
+            if size is not None and not (number and 0 <= size < math.inf):
+                raise ValueError(f"{name} must be a number of GiB, 0 or more, not {size!r}")
         check_backend(self.backend)
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices or isinstance(value, float):
@@ -79,8 +101,14 @@ class Config:
             if not isinstance(self.cluster, (str, os.PathLike)):
                 raise TypeError(f"cluster must be a file's path, not {type(self.cluster).__name__}")
             object.__setattr__(self, "cluster", os.fspath(self.cluster))
-        if self.reuse not in (None, False):
-            raise ValueError("reuse must be False or None: this version does not reuse attention")
+        if self.reuse is not None:
+            check_flag("reuse", self.reuse)
+        if self.reuse and self.mass is not None:
+            raise ValueError("reuse keeps a share of keys, so give it keep and not mass")
+
+
+def allowed_error(config: Config) -> float:
+    return PRESETS[config.tolerance] if isinstance(config.tolerance, str) else config.tolerance
 
 
 PLACEMENT = ("layout", "cluster", "split_guidance")

@@ -14,10 +14,10 @@ from foveate.devices import constant
 from foveate.ops.backends import resolve
 from foveate.ops.order import Grid, Layout, Layouts, layout_of
 from foveate.ops.selection import keep_for_mass
-from foveate.sparsity import stash, table
+from foveate.sparsity import stash, table, work
 from foveate.sparsity.budget import Budget
 from foveate.sparsity.checks import Checks, Findings
-from foveate.sparsity.config import Config, is_dense
+from foveate.sparsity.config import Config, allowed_error, is_dense
 from foveate.sparsity.learner import Learner
 from foveate.sparsity.profiler import STRETCHES
 from foveate.sparsity.report import BlockReport, Tally
@@ -61,19 +61,21 @@ class Dispatcher:
         self.stretch = self.learner.stretch  # of the last pass
         self._training_passes = 0
 
+    def size(self, now: Pass) -> table.Work:
+        backend = resolve(self.config.backend, now.device, now.dtype, self.head_dim)
+        shape = now.batch * self.heads, math.prod(now.grid), self.head_dim
+        return table.Work(backend, now.device, now.dtype, *shape, now.noise is None)
+
     def plan(self, now: Pass, costs: Callable[[table.Work], table.Costs]) -> list[Visit]:
         """A visit for each block."""
         config = self.config
         if is_dense(config):
             return self._all_dense(now, "as asked")
-        backend = resolve(config.backend, now.device, now.dtype, self.head_dim)
-        shape = now.batch * self.heads, math.prod(now.grid), self.head_dim
-        work = table.Work(backend, now.device, now.dtype, *shape, now.noise is None)
-        limit = 1.0
+        size, limit = self.size(now), 1.0
         if config.dispatch == "auto":
-            limit, fits = costs(work)
+            limit, fits = costs(size)
             if limit == 0:
-                return self._all_dense(now, f"sequence too short to gain ({work.tokens} tokens)")
+                return self._all_dense(now, f"sequence too short to gain ({size.tokens} tokens)")
             if not fits:
                 return self._all_dense(now, "the selection needs too much memory")
             if self.checks.ladder[0] > limit:
@@ -87,22 +89,27 @@ class Dispatcher:
         if now.teaches:
             watchers, teachers = self.learner.lessons(layouts)
         site = Site(functools.partial(layouts, stretch=self.stretch))
-        offload = work.selection_bytes * len(self.tallies) > stash.OFFLOAD_BYTES
+        offload = size.selection_bytes * len(self.tallies) > stash.OFFLOAD_BYTES
         visits = []
         last = None
         for block, (tally, found) in enumerate(zip(self.tallies, budgets, strict=True)):
             visit = Visit(site, selectors[block], config.tail, watchers[block], teachers[block])
             visits.append(visit)
+            if visit.watch and not now.teaches:
+                tally.work += self.checks.orders(now.grid) * work.probe(
+                    self.checks.ladder, size.tokens
+                )
             if obstacle := self.learner.obstacle(block):
-                tally.dense_calls[obstacle] += 1
+                tally.add_dense(obstacle)
             elif found is None:
-                tally.dense_calls["first steps"] += 1
+                tally.add_dense("first steps")
             elif fmean(found.keep) > limit and config.dispatch == "auto":
-                why = f"low sparsity: error above {config.tolerance:g} with {limit:.0%} of the keys"
-                tally.dense_calls[why] += 1
+                why = f"low sparsity: error above {allowed_error(config):g} with {limit:.0%} kept"
+                tally.add_dense(why)
             else:
-                self.backends.add(backend)
+                self.backends.add(size.backend)
                 visit.keep, visit.shares = self._sparse(tally, found, now.device), found.keep
+                tally.work += work.sparse(0) + work.selection(size.tokens)
                 if now.backward:
                     visit.stash = last = stash.Stash(offload, last)
         return visits
@@ -123,7 +130,7 @@ class Dispatcher:
 
     def _all_dense(self, now: Pass, why: str) -> list[Visit]:
         for tally in self.tallies:
-            tally.dense_calls[why] += 1
+            tally.add_dense(why)
         self.stretch = self.learner.stretch
         site = Site(functools.cache(functools.partial(now.layout, stretch=self.stretch)))
         return [Visit(site, self.learner.untrained, False, plain=True) for _ in self.tallies]

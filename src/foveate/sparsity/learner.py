@@ -11,7 +11,7 @@ from foveate import ranks
 from foveate.ops.attention import DEFAULT_KEEP
 from foveate.ops.order import Layouts
 from foveate.sparsity import budget, predictor, profiler
-from foveate.sparsity.config import Config, is_dense
+from foveate.sparsity.config import Config, allowed_error, is_dense
 from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
 from foveate.sparsity.selector import GROUPS, Selector
 from foveate.sparsity.site import Sight, Site
@@ -226,7 +226,7 @@ class Learner:
 
         if config.dispatch == "auto":
             shares = budget.ladder(min(config.keep or budget.LEAST_KEEP, 0.99))
-            found = budget.allot(shares, squares(shares), config.tolerance)
+            found = budget.allot(shares, squares(shares), allowed_error(config))
         elif config.mass is None:
             shares = (self.share / 2, *(share for share in SHARES if share > self.share / 2))
             found = budget.divide(shares, squares(shares), self.share)

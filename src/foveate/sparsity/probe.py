@@ -10,6 +10,7 @@ from foveate.ops.sparse import attend
 from foveate.sparsity.site import Sight
 
 _GROUPS = 8
+PROBED = _GROUPS * GROUP
 
 
 def sampled_groups(layout: Layout, turn: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Keeps a block's selection from its forward pass to its backward pass."""
+"""Keeps a tensor until a later pass, on the host if asked."""
 
 import functools
 
@@ -23,22 +23,22 @@ class Stash:
         self._away: tuple[Tensor, torch.device] | None = None
         self._arrived: torch.cuda.Event | None = None
 
-    def put(self, selection: Tensor) -> None:
-        if not (self.offload and selection.is_cuda):
-            self._held = selection
+    def put(self, x: Tensor) -> None:
+        if not (self.offload and x.is_cuda):
+            self._held = x
             return
-        copier = _copier(selection.device)
-        host = torch.empty_like(selection, device="cpu", pin_memory=True)
-        copier.wait_stream(torch.cuda.current_stream(selection.device))
+        copier = _copier(x.device)
+        host = torch.empty_like(x, device="cpu", pin_memory=True)
+        copier.wait_stream(torch.cuda.current_stream(x.device))
         with torch.cuda.stream(copier):
-            host.copy_(selection, non_blocking=True)
-        selection.record_stream(copier)
-        self._away = host, selection.device
+            host.copy_(x, non_blocking=True)
+        x.record_stream(copier)
+        self._away = host, x.device
 
     def prefetch(self) -> None:
-        if self._away is None:
+        if self._away is None or self._held is not None:
             return
-        (host, device), self._away = self._away, None
+        host, device = self._away
         self._held = torch.empty_like(host, device=device)
         # Waiting also keeps the copy from running blocks ahead of the work that needs it.
         copier = _copier(device)
@@ -57,6 +57,14 @@ class Stash:
         if self.earlier is not None:
             self.earlier.prefetch()
         return self._held
+
+    def lend(self) -> Tensor:
+        """`get`, after which the device's copy of an offloaded tensor is the caller's alone."""
+        held = self.get()
+        assert held is not None
+        if self._away is not None:
+            self._held = self._arrived = None
+        return held
 
     def clear(self) -> None:
         self._held = self._away = self._arrived = None

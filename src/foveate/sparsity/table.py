@@ -22,7 +22,7 @@ from foveate.version import __version__
 _FORMAT = "foveate-speeds", 1
 _SHARES = (0.05, 0.2, 0.5, 0.9)
 _GAIN = 0.9  # sparse attention must be this much faster to be worth its error
-_SHORTEST, _LONGEST = 4096, 65536
+SHORTEST, _LONGEST = 4096, 65536
 _MOST_PAIRS = 2**35  # dense attention then takes tens of milliseconds, and launches do not count
 _MEMORY = 0.25  # of the card
 
@@ -51,7 +51,7 @@ class Costs(NamedTuple):
 
 
 def costs(work: Work) -> Costs:
-    if work.tokens < _SHORTEST:
+    if work.tokens < SHORTEST:
         return Costs(0.0)
     if work.backend == "reference" or work.device.type != "cuda":
         return Costs(0.25)  # not timed, so that results on a CPU are the same everywhere

@@ -1,0 +1,1 @@
+"""Reuse of attention across denoising steps: the error model, the planner and the cache."""
