@@ -89,9 +89,11 @@ def main() -> None:
         for seed in range(3):
             shares = skewed(heads, seed)
             split, owned, *_ = choose(job, Block(heads, shares), all_splits(RANKS))
+            hybrid = choose(job, Block(heads, shares), (Split(2, RANKS // 2),))[:2]
             line = f"{heads} heads, {tokens} tokens, seed {seed}:"
             for name, plan in (
                 (f"planned ({split})", (split, owned)),
+                *[("heads:4", hybrid)] * (heads < 2 * RANKS),
                 ("by index", (Split(1, RANKS), by_index(heads, RANKS))),
             ):
                 each = times(job, shares, *plan)

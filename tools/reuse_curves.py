@@ -3,8 +3,8 @@
     python tools/reuse_curves.py MODEL --prompts 10 11 12 13 14 15 --out curves.json
     python tools/reuse_curves.py --show curves.json --plot curves.png
 
-Prompts are numbers of the run's captions. The dispatcher's table of speeds is set aside, as if the
-model were wide enough for sparse attention to pay, except in the row that says otherwise.
+Prompts are numbers of the run's captions. For sparsity alone the dispatcher's table of speeds is
+set aside, as if the model were wide enough for selection at every step to pay.
 """
 
 import argparse
@@ -36,10 +36,10 @@ _PARTS, _OLDEST = 8, 8
 Way = Callable[[Sampler, Request], tuple[Tensor, dict[str, Any]]]
 
 
-def with_foveate(timed: bool = False, **settings: Any) -> Way:
+def with_foveate(**settings: Any) -> Way:
     def run(sampler: Sampler, request: Request) -> tuple[Tensor, dict[str, Any]]:
         anywhere = mock.patch.object(table, "costs", lambda _: table.Costs(0.7))
-        speeds = contextlib.nullcontext() if timed else anywhere
+        speeds = anywhere if settings.get("reuse") is False else contextlib.nullcontext()
         with speeds, foveate.apply(sampler.pipeline, **settings) as handle:
             video = sampler(request)
         blocks = (report := handle.report()).blocks
@@ -130,10 +130,9 @@ def all_ways(grid: tuple[int, int, int]) -> dict[tuple[str, str], Way]:
     ways = {
         ("Foveate", name): with_foveate(tolerance=name) for name in ("careful", "balanced", "fast")
     }
-    ways["Foveate, by this card's table", "balanced"] = with_foveate(timed=True)
-    for first, period in ((2, 12), (3, 8), (3, 6), (5, 8), (5, 6), (3, 4), (5, 4), (5, 3)):
+    for first, period in ((3, 8), (5, 8), (7, 12), (5, 6), (5, 4), (5, 3)):
         ways["extrapolation", f"{first} first, then every {period}"] = extrapolation(first, period)
-    for first, tolerance in ((2, 0.1), (2, 0.02), (4, 0.02), (4, 0.005)):
+    for first, tolerance in ((2, 0.2), (3, 0.06), (3, 0.02)):
         ways["DiTango alone", f"{first} first, {tolerance}"] = ditango(grid, first, tolerance)
     for tolerance in (0.035, 0.07, 0.2):
         ways["sparsity alone", f"{tolerance}"] = with_foveate(reuse=False, tolerance=tolerance)

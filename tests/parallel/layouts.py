@@ -90,7 +90,7 @@ def cap(group):
     grid = (4, 16, 16)
     x, _ = inputs_for(grid, 2)
     module, found = foveate.VideoAttention(1, 2, x.shape[-1]), {}
-    for share in (None, 0.9999, 0.5, 0.1):
+    for share in (None, 0.9999, 0.25, 0.1):
         settings = {"keep": 0.2, "dispatch": "sparse", "layout": "sequence", "remote_keys": share}
         with foveate.apply(module, group=group, **settings) as handle:
             out = attend(module, x, grid, None)
@@ -98,7 +98,7 @@ def cap(group):
         assert fetches.fetched / fetches.remote <= (share or 1)
         found[share] = out, handle.report().bytes_sent
     assert_same(found[0.9999][0], found[None][0])
-    errors = [(found[share][0] - found[None][0]).norm() for share in (0.5, 0.1)]
+    errors = [(found[share][0] - found[None][0]).norm() for share in (0.25, 0.1)]
     assert 0 < errors[0] < errors[1]
     assert found[0.1][1] < 0.7 * found[None][1]
 

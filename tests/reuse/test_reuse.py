@@ -32,8 +32,8 @@ def test_with_frozen_inputs_every_plan_is_dense_attention(seed, grid, text, spar
 def test_the_cache_keeps_to_its_budget_and_errs_little_in_fewer_bits():
     grid, seen = (2, 16, 32), set()
     x, _ = inputs_for(grid, 2)
-    for values in (28, 16, 10, 7.5, 0):
-        budget = {"cache_gib": values * x[0].numel() * 1.25 / 2**30, "offload_gib": 0}
+    for size in (22, 17, 14, 10, 0):  # bytes for each value of an output
+        budget = {"cache_gib": size * x[0].numel() / 2**30, "offload_gib": 0}
         error, report, storage, held = worst_error(
             x, grid, None, 1, 2, 7, dispatch="sparse", **budget
         )

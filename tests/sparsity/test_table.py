@@ -10,6 +10,7 @@ from tests import wans
 CPU = torch.device("cpu")
 WORK = table.Work("reference", CPU, torch.float32, 2, 256, 16, True)
 ENTRY = {"dense_ms": 10, "sparse_ms": [2, 4, 8, 12], "dense_bytes": 0, "sparse_bytes": 1000}
+ENTRY["reused_ms"] = [1, 3, 9, 11]
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,7 @@ def cache(tmp_path, monkeypatch):
 )
 def test_the_break_even_is_where_the_gain_ends(sparse_ms, share):
     found = table.read({**ENTRY, "sparse_ms": sparse_ms}, WORK, WORK, 2**30)
-    assert found == (pytest.approx(share), True)
+    assert found == (pytest.approx(share), True, 0.5)
 
 
 def test_a_selection_that_outgrows_the_card_does_not_fit():

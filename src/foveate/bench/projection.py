@@ -14,6 +14,7 @@ from foveate.parallel.cluster import Cluster
 from foveate.parallel.costs import Block, Job
 from foveate.parallel.planner import choose
 from foveate.parallel.splits import Split, all_splits, named_splits
+from foveate.reuse.course import typical_block
 from foveate.sparsity.learner import Learner
 from foveate.train.presets import PRESETS
 
@@ -167,6 +168,10 @@ def project(setup: Setup, keep: float | None, cap: float | None) -> dict[str, An
         _row(setup, "dense, best layout", dense, auto),
         _row(setup, "Foveate", sparse, auto),
     ]
+    if not setup.trains and not cap:
+        rows.append(
+            _row(setup, "Foveate with reuse", [typical_block(shape.heads)] * shape.blocks, auto)
+        )
     return {
         "model": shape.name,
         "tokens": setup.tokens,

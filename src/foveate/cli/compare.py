@@ -50,11 +50,29 @@ def print_comparison(results: dict[str, Any]) -> None:
             f"{row['dense_seconds']:.2f}",
             f"{row['seconds']:.2f}",
             f"{row['dense_seconds'] / row['seconds']:.2f}×",
-            f"{row['keep']:.1%}",
+            f"{row['work']:.1%}",
             "same" if row["psnr"] is None else f"{row['psnr']:.1f}",
             f"{row['ssim']:.3f}",
         )
         for row in [*results["videos"], {"prompt": "mean", **results["mean"]}]
     ]
-    columns = ("prompt", "dense s", "Foveate s", "speed", "keys", "PSNR dB", "SSIM")
+    columns = ("prompt", "dense s", "Foveate s", "speed", "work", "PSNR dB", "SSIM")
     print_table(f"Foveate beside dense attention on {results['device']}", columns, rows)
+    mean, reports = results["mean"], [row["report"] for row in results["videos"]]
+    if mean["measured_error"] is not None:
+        steps = "".join(block["schedule"] for report in reports for block in report["blocks"])
+        print(
+            "Attention was exact at {:.0%} of the steps, fresh beside the cache at {:.0%} and "
+            "extrapolated at {:.0%}".format(*(steps.count(mark) / len(steps) for mark in "AF."))
+        )
+        print(
+            "Reuse erred by {measured_error:.3f}; {predicted_error:.3f} was predicted".format(
+                **mean
+            )
+        )
+    if results["ranks"] > 1:
+        names = "bytes_sent", "bytes_between_nodes", "dense_bytes_between_nodes"
+        print(
+            "A video sent {:,.1f} MB, {:,.1f} of them between nodes, where dense attention sent "
+            "{:,.1f}".format(*(mean[name] / 1e6 for name in names))
+        )

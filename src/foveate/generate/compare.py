@@ -18,10 +18,15 @@ from foveate.devices import device_name
 from foveate.files import check_writable, write_json
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.samplers import Request, Sampler
+from foveate.reuse.requests import FEWEST_STEPS
 from foveate.sparsity.config import Config, changed
 
 RESULTS = "compare.json"
 _FORMAT = "foveate-compare", 1
+_MEANS = (
+    *("dense_seconds", "seconds", "psnr", "ssim", "keep", "work", "predicted_error"),
+    *("measured_error", "bytes_sent", "bytes_between_nodes", "dense_bytes_between_nodes"),
+)
 
 
 def _timed(sampler: Sampler, request: Request, title: str) -> tuple[Tensor, float]:
@@ -39,7 +44,7 @@ def compare(
     """
     ranks.first(lambda: check_writable(folder))
 
-    def baseline() -> contextlib.AbstractContextManager[object]:
+    def baseline() -> contextlib.AbstractContextManager[Any]:
         """The untouched model, or dense attention over the same ranks."""
         if ranks.count() == 1:
             return contextlib.nullcontext()
@@ -50,13 +55,14 @@ def compare(
     warm_up = dataclasses.replace(requests[0], steps=min(4, requests[0].steps))
     with baseline():
         sampler(warm_up, "Warming up dense")
+    reusing = min(FEWEST_STEPS if attention.reuse is not False else 4, requests[0].steps)
     with sampler.accelerated(attention):
-        sampler(warm_up, "Warming up Foveate")
+        sampler(dataclasses.replace(warm_up, steps=reusing), "Warming up Foveate")
 
     rows = []
     for number, request in enumerate(requests, 1):
         count = f"{number}/{len(requests)}"
-        with baseline():
+        with baseline() as plain:
             dense, dense_seconds = _timed(sampler, request, f"Dense {count}")
         with sampler.accelerated(attention) as handle:
             fast, seconds = _timed(sampler, request, f"Foveate {count}")
@@ -65,6 +71,9 @@ def compare(
         ranks.first(functools.partial(write_video, folder / name, both, sampler.fps))
         pair = dense.to(sampler.device), fast.to(sampler.device)
         decibels, report = psnr(*pair), handle.report()
+        before = plain.report().bytes_between_nodes if plain else 0
+        sent = ranks.tally(report.bytes_sent, report.bytes_between_nodes, before)
+        errors = [block.reuse_error for block in report.blocks if block.reuse_error]
         rows.append(
             {
                 **dataclasses.asdict(request),
@@ -74,11 +83,17 @@ def compare(
                 "psnr": decibels if math.isfinite(decibels) else None,
                 "ssim": ssim(*pair),
                 "keep": report.keep,
+                "work": report.work,
+                "bytes_sent": sent[0],
+                "bytes_between_nodes": sent[1],
+                "dense_bytes_between_nodes": sent[2],
+                "predicted_error": fmean(error[0] for error in errors) if errors else None,
+                "measured_error": fmean(error[1] for error in errors) if errors else None,
                 "report": dataclasses.asdict(report),
             }
         )
     mean: dict[str, float | None] = {}
-    for name in ("dense_seconds", "seconds", "psnr", "ssim", "keep"):
+    for name in _MEANS:
         values = [row[name] for row in rows if row[name] is not None]
         mean[name] = fmean(values) if values else None
     results = {

@@ -88,8 +88,8 @@ class Context:
         work = work._replace(lanes=-(-work.lanes // len(self.teams[0])))
         if work not in self._costs:
             own = torch.tensor(table.costs(work), device=work.device)
-            limit, fits = agreement.gathered(self.group, own).amin(0).tolist()
-            self._costs[work] = table.Costs(limit, bool(fits))
+            limit, fits, reused = agreement.gathered(self.group, own).amin(0).tolist()
+            self._costs[work] = table.Costs(limit, bool(fits), reused)
         return self._costs[work]
 
     def add(self, x: Tensor) -> tuple[Tensor, Tensor]:

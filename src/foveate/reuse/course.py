@@ -21,7 +21,6 @@ from foveate.reuse.planner import Action, Decision, Measured, Options, Track
 from foveate.reuse.storage import PROBES, Needs, Storage, plan_storage
 from foveate.reuse.visit import SQUARES, Reusing
 from foveate.sparsity import work
-from foveate.sparsity.budget import between
 from foveate.sparsity.config import allowed_error
 from foveate.sparsity.dispatcher import Dispatcher, Pass
 from foveate.sparsity.probe import probe
@@ -29,11 +28,12 @@ from foveate.sparsity.profiler import STRETCHES
 from foveate.sparsity.site import Sight, Site
 from foveate.sparsity.visit import Visit
 
-TYPICAL_WORK, TYPICAL_FAR = 0.3, 0.3
-"""For planning a layout: of dense attention's arithmetic, and of the far groups' keys."""
+_TYPICAL_WORK, _TYPICAL_FAR = 0.2, 0.35
 
-STRICTNESS = (0.0, 0.5, 0.9, 1.0), (1.0, 1.0, 1.0, 1.0)
-"""Noise levels, and the share of the tolerance that is allowed at each."""
+
+def typical_block(heads: int) -> Block:
+    """For planning a layout: the mean step of a request, as the benchmarks measured it."""
+    return Block(heads, (_TYPICAL_WORK,) * heads, far=_TYPICAL_FAR)
 
 
 class Budget(NamedTuple):
@@ -108,8 +108,7 @@ class Course:
 
     def blocks(self) -> list[Block]:
         """The same at every step, since the caches are laid out as the ranks are."""
-        heads = self.dispatcher.heads
-        return [Block(heads, (TYPICAL_WORK,) * heads, far=TYPICAL_FAR)] * len(self.tracks)
+        return [typical_block(self.dispatcher.heads)] * len(self.tracks)
 
     def _try_orders(self, layouts: Callable[..., Any], sight: Sight) -> None:
         for stretch in STRETCHES:
@@ -200,7 +199,7 @@ class Course:
             self._count(visit, tally, tokens, far)
 
     def _decide(self, options: list[Options], storage: Storage) -> None:
-        tolerance = allowed_error(self.dispatcher.config) * between(*STRICTNESS, self.noise)
+        tolerance = allowed_error(self.dispatcher.config)
         for block, (track, tally) in enumerate(
             zip(self.tracks, self.dispatcher.tallies, strict=True)
         ):

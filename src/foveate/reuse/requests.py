@@ -76,8 +76,8 @@ class Requests:
             self.drop()
             limit = 0.0 if is_dense(self.config) else 1.0
             if limit and self.config.dispatch == "auto":
-                limit, fits = costs(self.dispatcher.size(now))
-                limit *= fits
+                found = costs(self.dispatcher.size(now))
+                limit = found.fits * max(found.break_even, found.reused)
             self._course = Course(self.dispatcher, self.context, self._budget(now.device), limit)
             self._shape = shape
         return self._course

@@ -11,7 +11,7 @@ from typing import Any
 from foveate.ops.attention import check_budget, check_flag, check_share
 from foveate.ops.backends import check_backend
 
-PRESETS = {"careful": 0.035, "balanced": 0.07, "fast": 0.14}
+PRESETS = {"careful": 0.035, "balanced": 0.07, "fast": 0.2}
 """Names for a tolerance."""
 
 _CHOICES: dict[str, tuple[Any, ...]] = {

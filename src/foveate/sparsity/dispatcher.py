@@ -73,7 +73,7 @@ class Dispatcher:
             return self._all_dense(now, "as asked")
         size, limit = self.size(now), 1.0
         if config.dispatch == "auto":
-            limit, fits = costs(size)
+            limit, fits, _ = costs(size)
             if limit == 0:
                 return self._all_dense(now, f"sequence too short to gain ({size.tokens} tokens)")
             if not fits:

@@ -16,6 +16,9 @@ from foveate.devices import device_name, milliseconds
 from foveate.kernels import GROUP
 from foveate.ops.attention import attention
 from foveate.ops.dense import dense_attention
+from foveate.ops.order import layout_of
+from foveate.ops.selection import select
+from foveate.ops.sparse import attend
 from foveate.sparsity.budget import between
 from foveate.version import __version__
 
@@ -44,10 +47,12 @@ class Work(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """`break_even` is the mean share of keys past which dense attention is faster."""
+    """`break_even` is the mean share of keys past which dense attention is faster, and `reused`
+    the same with a selection that was made earlier."""
 
     break_even: float
     fits: bool = True
+    reused: float = 0.0
 
 
 def costs(work: Work) -> Costs:
@@ -68,12 +73,16 @@ def _nearest(work: Work) -> Work:
 
 def read(entry: dict[str, Any], sample: Work, work: Work, memory: int) -> Costs:
     """What an `entry` that was measured on `sample` says about `work`, on a card with `memory`."""
-    limit, times = _GAIN * entry["dense_ms"], entry["sparse_ms"]
-    rising = [max(times[: index + 1]) for index in range(len(times))]
-    break_even = between(rising, _SHARES, limit) if rising[0] < limit else 0.0
+    limit = _GAIN * entry["dense_ms"]
+
+    def break_even(times: list[float]) -> float:
+        rising = [max(times[: index + 1]) for index in range(len(times))]
+        return between(rising, _SHARES, limit) if rising[0] < limit else 0.0
+
     growth = work.lanes * work.tokens / (sample.lanes * sample.tokens)
     extra = max(0, entry["sparse_bytes"] - entry["dense_bytes"] - sample.selection_bytes) * growth
-    return Costs(break_even, work.selection_bytes + extra <= _MEMORY * memory)
+    fits = work.selection_bytes + extra <= _MEMORY * memory
+    return Costs(break_even(entry["sparse_ms"]), fits, break_even(entry["reused_ms"]))
 
 
 @functools.cache
@@ -116,9 +125,9 @@ def measure(work: Work) -> dict[str, Any]:
             torch.cuda.memory_stats(work.device)["allocated_bytes.all.allocated"] if on_gpu else 0
         )
 
-    def timed(attend: Callable[..., Tensor]) -> tuple[float, int]:
+    def timed(attending: Callable[..., Tensor]) -> tuple[float, int]:
         def call() -> None:
-            out = attend(*inputs)
+            out = attending(*inputs)
             if work.backward:
                 torch.autograd.grad(out, inputs, upstream)
 
@@ -128,14 +137,27 @@ def measure(work: Work) -> dict[str, Any]:
         needed = allocated() - before
         return milliseconds(call, work.device, seconds=0.05), needed
 
-    settings: dict[str, Any] = {"grid": (work.tokens // GROUP, 8, 16), "backend": work.backend}
+    grid = work.tokens // GROUP, 8, 16
+    settings: dict[str, Any] = {"grid": grid, "backend": work.backend}
+
+    def with_selection(share: float) -> Callable[..., Tensor]:
+        layout, keep = (
+            layout_of(grid, work.device),
+            upstream.new_full((), share, dtype=torch.float32),
+        )
+        chosen = select(inputs[0], inputs[1], layout, keep, work.backend)
+        return lambda q, k, v: attend(q, k, v, chosen, layout, True, work.backend).out
+
     with torch.enable_grad(), torch.cuda.device_of(upstream):
         dense = timed(dense_attention)
         sparse = [timed(functools.partial(attention, keep=s, **settings)) for s in _SHARES]
+        # Training reuses nothing.
+        reused = sparse if work.backward else [timed(with_selection(s)) for s in _SHARES]
     return {
         "dense_ms": dense[0],
         "dense_bytes": dense[1],
         "shares": _SHARES,
         "sparse_ms": [ms for ms, _ in sparse],
+        "reused_ms": [ms for ms, _ in reused],
         "sparse_bytes": sparse[0][1],
     }
