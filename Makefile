@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest-triton test-every-card lint
+.PHONY: demo test test-oldest-triton test-every-card test-nodes test-package lint
 
 demo: $(VENV)/.installed
 	$(BIN)/foveate demo $(CLIPS) --out demo
@@ -23,6 +23,12 @@ test-oldest-triton: $(VENV)/oldest
 test-every-card: $(VENV)/oldest
 	$(COMPILING) -k triton -m ""
 	$(OLDEST) $(COMPILING) -k triton -m ""
+
+test-nodes: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m "" tests/parallel/test_nodes.py
+
+test-package: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m "" tests/test_package.py
 
 $(VENV)/oldest: $(VENV)/.installed-dev
 	$(BIN)/pip install --no-deps --upgrade --target $@ triton==3.6.0

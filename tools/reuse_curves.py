@@ -33,6 +33,7 @@ from foveate.sparsity import table
 
 _FORMAT = "foveate-curves", 1
 _PARTS, _OLDEST = 8, 8
+_SMALLER = "Foveate with a smaller cache"
 Way = Callable[[Sampler, Request], tuple[Tensor, dict[str, Any]]]
 
 
@@ -46,6 +47,7 @@ def with_foveate(**settings: Any) -> Way:
         errors = [block.reuse_error for block in blocks if block.reuse_error]
         return video, {
             "work": report.work,
+            "cache": report.cache,
             "schedule": [block.schedule for block in blocks],
             "stretch": blocks[0].stretch,
             "errors": [fmean(each) for each in zip(*errors, strict=True)],
@@ -77,7 +79,7 @@ def replacing_attention(attend: Attend) -> Way:
             return out.to(inputs[0].dtype).flatten(2)
 
         with foveate.apply(sampler.pipeline, dispatch="dense") as handle:
-            for processor in handle._patches[""].processors.values():
+            for processor in handle._patches[""].engine.processors:
                 processor.attend = functools.partial(call, enumerate(itertools.cycle([{}, {}])))
             return sampler(request), {"work": fmean(works)}
 
@@ -130,6 +132,12 @@ def all_ways(grid: tuple[int, int, int]) -> dict[tuple[str, str], Way]:
     ways = {
         ("Foveate", name): with_foveate(tolerance=name) for name in ("careful", "balanced", "fast")
     }
+    for name, gib in (
+        ("8 bits", 0.4),
+        ("8 bits, part on the host", 0.25),
+        ("no extrapolation", 0.2),
+    ):
+        ways[_SMALLER, name] = with_foveate(cache_gib=gib, offload_gib=gib * ("host" in name))
     for first, period in ((3, 8), (5, 8), (7, 12), (5, 6), (5, 4), (5, 3)):
         ways["extrapolation", f"{first} first, then every {period}"] = extrapolation(first, period)
     for first, tolerance in ((2, 0.2), (3, 0.06), (3, 0.02)):
@@ -142,11 +150,13 @@ def all_ways(grid: tuple[int, int, int]) -> dict[tuple[str, str], Way]:
     return ways
 
 
-def measure(sampler: Sampler, prompt: int, ways: Any = all_ways) -> Iterator[dict[str, Any]]:
+def measure(sampler: Sampler, prompt: int, only: str) -> Iterator[dict[str, Any]]:
     request = sampler.request(prompt=sampler.prompts[prompt], seed=prompt)
     _, *sizes = sampler.encoder.latents.shape(request.frames, request.height, request.width)
     grid, dense = (sizes[0], sizes[1] // 2, sizes[2] // 2), sampler(request).to(sampler.device)
-    for (method, setting), way in ways(grid).items():
+    for (method, setting), way in all_ways(grid).items():
+        if not method.startswith(only):
+            continue
         video, found = way(sampler, request)
         pair = dense, video.to(sampler.device)
         row = {"method": method, "setting": setting, "prompt": prompt, "grid": grid}
@@ -168,7 +178,7 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
 
     figure, found = Figure((7, 4.2), layout="constrained"), means(rows)
     axes = figure.subplots()
-    for method in dict.fromkeys(method for method, _ in found):
+    for method in dict.fromkeys(method for method, _ in found if method != _SMALLER):
         points = sorted(
             (100 * x["work"], x["psnr"], s) for (m, s), x in found.items() if m == method
         )
@@ -182,6 +192,7 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
     axes.set(
         xlabel="attention's work, % of dense", ylabel="PSNR to the dense video, dB", xlim=(5, 60)
     )
+    axes.margins(y=0.1)
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
     figure.savefig(path, dpi=130)
@@ -191,6 +202,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?")
     parser.add_argument("--prompts", type=int, nargs="+", default=range(10, 16))
+    parser.add_argument("--only", default="", help="the methods whose names start so")
     parser.add_argument("--out", type=Path)
     parser.add_argument("--show", type=Path, nargs="+", help="stored results, instead of a model")
     parser.add_argument("--plot", type=Path)
@@ -200,7 +212,7 @@ def main() -> None:
         results = {**stored[0], "rows": [row for each in stored for row in each["rows"]]}
     else:
         sampler = load_sampler(given.model)
-        rows = [row for prompt in given.prompts for row in measure(sampler, prompt)]
+        rows = [row for prompt in given.prompts for row in measure(sampler, prompt, given.only)]
         results = {"device": device_name(sampler.device), "rows": rows}
     if given.out:
         write_json(given.out, *_FORMAT, results)

@@ -8,6 +8,7 @@ trained model's first prompt, its blocks taken in turn, or by `--steps`. All els
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import time
@@ -23,7 +24,8 @@ from diffusers import WanTransformer3DModel
 import foveate
 from foveate.bench.projection import find_shape
 from foveate.devices import best_device, compute_dtype, device_name
-from foveate.models import wan, wan_parts
+from foveate.models import wan, weights
+from foveate.models.kits import kit_for
 from foveate.ops.dense import fastest_dense
 from foveate.reuse.planner import Action, Decision, Track
 
@@ -49,11 +51,8 @@ def step_seconds(pipeline: Any, size: Sequence[int], steps: int) -> list[float]:
     tick()
     request = dict(zip(("num_frames", "height", "width"), size, strict=True))
     request |= {"prompt_embeds": texts[0], "negative_prompt_embeds": texts[1]}
-    try:
-        with fastest_dense():
-            pipeline(**request, num_inference_steps=_SAMPLING_STEPS, callback_on_step_end=tick)
-    except _Enough:
-        pass
+    with contextlib.suppress(_Enough), fastest_dense():
+        pipeline(**request, num_inference_steps=_SAMPLING_STEPS, callback_on_step_end=tick)
     return [end - start for start, end in itertools.pairwise(clock)]
 
 
@@ -90,10 +89,10 @@ def main() -> None:
         sizes = {"num_attention_heads": shape.heads, "ffn_dim": shape.ffn_dim}
         model = WanTransformer3DModel(num_layers=given.blocks or shape.blocks, **sizes).eval()
     torch.set_default_dtype(torch.float32)
-    pipeline = wan_parts.denoiser(model, None, compute_dtype(device))
+    pipeline = kit_for(None).denoiser({"transformer": model}, compute_dtype(device))
     pipeline.set_progress_bar_config(disable=True)
     if device.type == "cuda":
-        wan.compile_blocks(model)
+        weights.compile_blocks(wan.blocks(model))
 
     # One block is enough to compile everything.
     with mock.patch.dict(model._modules, blocks=model.blocks[:1]):

@@ -62,12 +62,13 @@ class Nodes:
             for name, end in zip(self.names, ends, strict=True):
                 fcntl.ioctl(end, _TUNSETIFF, struct.pack("16sH", name.encode(), _PLAIN_TUN))
                 _ip(f"link set {name} mtu 60000 netns {name}")
-            for source, target in (ends, ends[::-1]):
-                _relay(source, target, delay_ms / 1000, mbit * 1e6)
         for name, address in zip(self.names, _ADDRESSES, strict=True):
             _ip(f"-n {name} address add {address}/24 dev {name}")
             _ip(f"-n {name} link set {name} up")
             _ip(f"-n {name} link set lo up")
+        if delay_ms:  # only now, since writing to a link that is down fails
+            for source, target in (ends, ends[::-1]):
+                _relay(source, target, delay_ms / 1000, mbit * 1e6)
 
     def start(
         self, node: int, ranks: int, command: Sequence[object], restarts: int = 0, **options: Any

@@ -1,4 +1,4 @@
-"""The demo: train a small model, generate a video, and compare with dense attention."""
+"""The demo: train a small model, generate a video, compare with dense attention, and report."""
 
 import time
 from pathlib import Path
@@ -12,19 +12,22 @@ from foveate.devices import best_device
 from foveate.files import write_json
 from foveate.generate.compare import compare
 from foveate.generate.samplers import load_sampler
-from foveate.models import wan_parts
+from foveate.models.kits.wan import WanKit
+from foveate.report.page import write_report
+from foveate.sparsity.config import changed
 from foveate.train.metrics import read_metrics
 from foveate.train.presets import default_preset, hurried
 from foveate.train.settings import Given, merged, new_job
 from foveate.train.trainer import train
 
-REPORT = "report.json"
+REPORT = "report.html"
+SUMMARY = "demo.json"
 SAMPLE = "sample.mp4"
 _FORMAT = "foveate-demo", 1
 
 
 def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> dict[str, Any]:
-    """Fill `out` with a run, a sample and a comparison, and return what its report holds."""
+    """Fill `out` with a run, a sample, a comparison and a report, and return a summary."""
     start, device, run = time.perf_counter(), best_device(), out / "run"
     preset = default_preset(device)
     # Sparse from its first long step, however few steps it is given.
@@ -33,7 +36,7 @@ def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> 
     if clips is None:
         clips = out / "clips"
         if not (clips / "metadata.csv").exists():
-            render_clips(clips, data.clip_frames or data.frames[-1], *data.sizes[0], wan_parts.FPS)
+            render_clips(clips, data.clip_frames or data.frames[-1], *data.sizes[0], WanKit.FPS)
     train(clips, run, given)
 
     sampler = load_sampler(str(run))
@@ -41,7 +44,8 @@ def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> 
     requests = [sampler.request(prompt=prompt, seed=seed) for seed, prompt in enumerate(prompts)]
     with sampler.accelerated(sampler.attention):
         write_video(out / SAMPLE, sampler(requests[0]), sampler.fps)
-    comparison = compare(sampler, requests, sampler.attention, out / "compare")
+    comparison = compare(sampler, requests, changed(sampler.attention, reuse=True), out / "compare")
+    write_report(run, out / REPORT, out / "compare")
 
     lines = read_metrics(run / runs.METRICS)
     long = [line for line in lines if line["tokens"] == lines[-1]["tokens"]]
@@ -55,5 +59,5 @@ def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> 
         "seconds_per_step": median(line["seconds_per_step"] for line in long),
     }
     report = {"seconds": time.perf_counter() - start, "training": training, "compare": comparison}
-    write_json(out / REPORT, *_FORMAT, report)
+    write_json(out / SUMMARY, *_FORMAT, report)
     return report

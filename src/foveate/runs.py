@@ -11,7 +11,9 @@ from foveate.data.clips import Bucket, Data, Frames
 from foveate.data.codec import Codec
 from foveate.data.encoders import Builtin, Encoder, Pretrained
 from foveate.files import read_json, write_json
-from foveate.models import stored, wan_parts
+from foveate.models import stored
+from foveate.models.kits import kit_for
+from foveate.models.kits.kit import SLOTS
 from foveate.schema import Count, Positive, Section, Whole
 from foveate.sparsity.config import Config
 
@@ -25,6 +27,7 @@ CACHE = "cache"
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 SAMPLES = "samples"
+COMPARISON = "compare"
 
 _FORMAT = "foveate-run", 1
 
@@ -40,7 +43,7 @@ class Short(Section):
 class Lora(Section):
     rank: Annotated[int, Field(ge=1, le=4096)] = 32
     alpha: Positive | None = None
-    targets: Annotated[tuple[str, ...], Field(min_length=1)] = wan_parts.LORA_TARGETS
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] = Builtin.kit.LORA_TARGETS
 
 
 class Log(Section):
@@ -59,6 +62,7 @@ class Settings(Section):
     model: str
     encoders: str | None = None
     tune: Literal["full", "lora", "predictors"] = "full"
+    transformer: Literal[1, 2] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: Count
     batch: Count = 1
@@ -124,14 +128,23 @@ class Model(NamedTuple):
     pipeline: str | None
     recipe: Recipe | None = None
 
+    def place(self, transformer: int) -> tuple[str, str]:
+        """The model and the subfolder that hold the first or the second transformer."""
+        if self.recipe is None or self.weights == self.pipeline:
+            return self.weights, SLOTS[transformer - 1]
+        if transformer == self.recipe.settings.transformer:
+            return self.weights, TRANSFORMER
+        return str(self.pipeline), SLOTS[transformer - 1]
+
     @property
     def lora(self) -> Path | None:
         has_one = self.recipe is not None and self.recipe.settings.tune == "lora"
         return Path(self.name) / LORA if has_one else None
 
 
-def encoder_of(pipeline: str | None, run: Path) -> Encoder:
-    return Builtin(Codec.load(run / CODEC)) if pipeline is None else Pretrained(pipeline)
+def encoder_of(pipeline: str | None, run: Path, image: bool = False) -> Encoder:
+    kit_for(pipeline, image)
+    return Builtin(Codec.load(run / CODEC)) if pipeline is None else Pretrained(pipeline, image)
 
 
 def find_model(name: str) -> Model:
@@ -145,10 +158,7 @@ def find_model(name: str) -> Model:
     if not path.exists() and not hub_id:
         raise FileNotFoundError(f"{name} does not exist, and is not a hub id")
     name = str(path.resolve()) if path.exists() else name
-    if (
-        kind := wan_parts.PIPELINE.load_config(name).get("_class_name")
-    ) != wan_parts.PIPELINE.__name__:
-        raise ValueError(f"{name} is a {kind}; the command line takes Foveate runs and WanPipeline")
+    kit_for(name)
     return Model(name, name, name)
 
 

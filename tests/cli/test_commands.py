@@ -25,6 +25,7 @@ def foveate(monkeypatch, capsys, tmp_path):
         return stop.value.code, capsys.readouterr().out
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     return call
 
 
@@ -40,9 +41,10 @@ def test_the_demo_needs_no_clips(foveate, tmp_path, monkeypatch):
         smaller = preset._replace(blocks=1, settings={**preset.settings, "data": data})
         monkeypatch.setitem(PRESETS, name, smaller)
     code, said = foveate("demo", "--out", "made", "--steps", 4)
-    report = json.loads((tmp_path / "made/report.json").read_text())
+    report = json.loads((tmp_path / "made/demo.json").read_text())
     assert code == 0 and "PSNR" in said and report["training"]["steps"] == 4
-    assert report["compare"]["mean"]["keep"] == pytest.approx(0.1)
+    assert said.endswith("made/report.html\n")
+    assert 'id="schedule"' in (tmp_path / "made/report.html").read_text("utf-8")
     assert len(read_video(tmp_path / "made/sample.mp4", 99, 16, 16)) >= 16
 
 
@@ -86,6 +88,36 @@ def test_two_ranks_generate_and_compare_as_one_process_does(foveate, run, tmp_pa
     assert two["ranks"] == 2 and two["mean"]["psnr"] == pytest.approx(one["mean"]["psnr"], abs=0.2)
 
 
+def test_plan_projects_the_papers_scales_and_a_run(foveate, run):
+    code, said = foveate("plan", "--papers", "--json")
+    plans = json.loads(said)["projections"]
+    assert code == 0 and max((p["ranks"], p["tokens"]) for p in plans) == (128, 520_000)
+    for plan in plans:
+        ulysses, ring, best, *ours = (row["step_seconds"] for row in plan["rows"])
+        assert max(ours) <= best <= min(ulysses, ring)
+    code, said = foveate("plan", "--model", run, "--ranks", 3, "--train")
+    assert code == 0 and "projections" in said and "keep 0.25" in said and "dense ring" in said
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="ranks cannot share one GPU")
+def test_cluster_checks_every_layout_and_writes_a_file_that_plan_reads(foveate, tmp_path):
+    file, options = tmp_path / "c.json", ["--grid", "2x16x16", "--heads", 2, "--head-dim", 16]
+    assert processes.as_ranks(2, command, "cluster", "--out", file, *options) == [0, 0]
+    assert json.loads(file.read_text())["nodes"] == [0, 0]
+    assert "measured on CPU" in foveate("plan", "--cluster", file, "--ranks", 2)[1]
+
+
+def test_compare_takes_a_file_of_prompts_and_names_videos_for_vbench(foveate, run, tmp_path):
+    (tmp_path / "p.txt").write_bytes("a red cat\r\n\r\n../up/é\r\n".encode("utf-8-sig"))
+    options = ["--prompts", "p.txt", "--samples", 2, "--steps", 1, "--frames", 2]
+    assert foveate("compare", run, *options)[0] == 0
+    names = json.loads((tmp_path / "compare/prompts.json").read_text())
+    assert list(names)[:2] == ["a red cat-0.mp4", "a red cat-1.mp4"]
+    assert list(names.values())[2:] == ["../up/é"] * 2
+    for side in ("dense", "foveate"):
+        assert {file.name for file in (tmp_path / "compare" / side).iterdir()} == set(names)
+
+
 def test_compare_shows_prompts_as_text(foveate, run):
     prompt = "[/bold] :cat: {x} \x1b[2J"
     code, said = foveate("compare", run, "--prompt", prompt, "--steps", 1, "--frames", 2)
@@ -117,6 +149,14 @@ def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):
         ("generate absent --prompt p --out a.mp4", "absent does not exist"),
         ("generate . --prompt p --out a.mp4", "neither a run.json"),
         ("generate . --prompt p --out a.gif", "must name an .mp4"),
+        ("generate no-such/model --prompt p --out a.mp4", "no-such/model"),
+        ("compare . --prompts absent.txt", "absent.txt does not exist"),
+        ("report absent", "is not a run"),
+        ("report . --query 1,2", "must look like"),
+        ("plan --model huge", "one of tiny"),
+        ("plan --cluster absent.json", "absent.json does not exist"),
+        ("plan --keep 2", "keep must be in"),
+        ("cluster", "by torchrun"),
         ("bench --grid 21x45", "must look like"),
         ("bench --grid 1x2x3", "at least 128 tokens"),
         ("bench --show absent.json", "absent.json"),

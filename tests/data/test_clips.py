@@ -132,13 +132,17 @@ def test_the_cache_encodes_once_and_notices_every_change(tmp_path, monkeypatch):
     first, stat = item(), path.stat()
     assert item() == first and item("two").text != first.text and len(encoded) == 1
     first.latents.write_bytes(b"damaged")
-    torch.testing.assert_close(load(item().latents), encoder.codec.encode(video[:1]).half())
+    torch.testing.assert_close(
+        load(item().latents)["value"], encoder.codec.encode(video[:1]).half()
+    )
     assert item(size=(16, 16)).latents != first.latents
     assert item(encoder=Builtin(Codec.fit([video[1:]]))).latents != first.latents
     # Other pixels under the same name, size and time of modification.
     Image.fromarray(video[1].numpy()).save(path)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    torch.testing.assert_close(load(item().latents), encoder.codec.encode(video[1:]).half())
+    torch.testing.assert_close(
+        load(item().latents)["value"], encoder.codec.encode(video[1:]).half()
+    )
 
 
 @pytest.mark.parametrize("video", [smooth_video(8), torch.full((1, 8, 8, 3), 7, dtype=torch.uint8)])

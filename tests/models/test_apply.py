@@ -7,7 +7,8 @@ from peft import LoraConfig
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import foveate
-from foveate.models import wan
+from foveate.models import wan, weights
+from foveate.models.kits.kit import Example
 from foveate.train.presets import PRESETS
 from foveate.train.step import Batch, loss_and_gradients
 from tests import oracle, wans
@@ -241,12 +242,12 @@ def test_every_compiled_gradient_matches_at_a_batch_of_one():
     batch = clean, noise, torch.full((1,), 0.7).cuda(), torch.randn(1, 32, 256).cuda()
 
     def gradients():
-        loss_and_gradients(model, [Batch(*batch)])
+        loss_and_gradients(model, [Batch(Example(*batch))])
         return {name: p.grad for name, p in model.named_parameters()}
 
     foveate.apply(model, dispatch="sparse", keep=0.9999)
     want = gradients()
-    wan.compile_blocks(model)
+    weights.compile_blocks(wan.blocks(model))
     for name, got in gradients().items():
         # The keys' bias hardly moves a softmax, so its gradient is mostly rounding.
         assert name.endswith("to_k.bias") or oracle.error(got, want[name].double()) < 0.1, name

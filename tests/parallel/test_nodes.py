@@ -45,6 +45,7 @@ def nodes():
 
 
 @on_cpu
+@pytest.mark.exhaustive
 def test_two_nodes_train_survive_the_loss_of_one_and_generate(nodes, clips, tmp_path):
     (config := tmp_path / "run.toml").write_text(CONFIG)
     run, log = tmp_path / "run", tmp_path / "log"

@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,12 +17,13 @@ def test_an_epoch_visits_each_clip_once_and_reads_only_what_a_step_needs(monkeyp
 
     def load(number):
         loaded.append(number)
-        return (100.0 * number + torch.arange(8.0)).view(1, 8, 1, 1)
+        return {"value": (100.0 * number + torch.arange(8.0)).view(1, 8, 1, 1)}
 
     monkeypatch.setattr(batches, "load", load)
     items = [Item(Bucket(5 if n < 6 else 1, 8, 8), n, -1) for n in range(8)]
     settings = new_job({"model": "tiny", "steps": 60, "batch": 2}).settings
-    draws = batches.Batches(items, -1, Latents(1, in_time, 8), settings).draws(0, {})
+    encoder = SimpleNamespace(latents=Latents(1, in_time, 8), kit=None)
+    draws = batches.Batches(items, -1, encoder, settings).draws(0, {})
     first = next(draws)
     assert len(loaded) <= 8
     windows = [[w.latents.flatten() for w in drawn.windows] for drawn in (first, *draws)]

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from foveate.bench.operator import OPERATOR
 from foveate.files import replacing
 
@@ -11,11 +13,6 @@ _COLOURS = ("#c2410c", "#f59e0b", "#a16207", "#1d4ed8", "#60a5fa", "#047857", "#
 
 def draw(results: dict[str, Any], path: Path) -> None:
     """Speed over dense attention by length and by share of keys, on random inputs."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ImportError("plots need Matplotlib (pip install matplotlib)") from None
-
     cases = [case for case in results["cases"] if case["inputs"] == "random"] or results["cases"]
     first = cases[0]
     rows = [

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from foveate.kernels import GROUP
-from foveate.models import families, stored
+from foveate.models import stored
+from foveate.models.kits import kit_for
 from foveate.parallel import costs
 from foveate.parallel.balance import shard_sizes
 from foveate.parallel.cluster import Cluster
@@ -15,6 +16,7 @@ from foveate.parallel.costs import Block, Job
 from foveate.parallel.planner import choose
 from foveate.parallel.splits import Split, all_splits, named_splits
 from foveate.reuse.course import typical_block
+from foveate.runs import find_model
 from foveate.sparsity.learner import Learner
 from foveate.train.presets import PRESETS
 
@@ -84,9 +86,9 @@ def find_shape(name: str) -> Shape:
         raise ValueError(
             f"unknown model {name!r}; give a run, a folder, a hub id or one of {known}"
         )
-    from foveate.runs import find_model
-
-    adapter, config = families.transformer_config(find_model(name).weights)
+    found = find_model(name)
+    adapter, (source, folder) = kit_for(found.pipeline).ADAPTER, found.place(1)
+    config = adapter.TRANSFORMER.load_config(source, subfolder=folder)
     with torch.device("meta"):
         model = adapter.TRANSFORMER.from_config(config)
     names, config = list(adapter.self_attentions(model)), model.config
@@ -94,7 +96,7 @@ def find_shape(name: str) -> Shape:
     shares = None
     if (Path(name) / stored.NAME).is_file():
         learner = Learner(stored.read_config(Path(name)), names, *sizes)
-        learner.load(stored.read_state(Path(name)))
+        learner.load({k.rpartition(".")[2]: x for k, x in stored.read_state(Path(name)).items()})
         if all(learner.budgets):
             shares = tuple(budget.keep for budget in learner.budgets if budget)
     ffn, cross = config.get("ffn_dim", 4 * sizes[0] * sizes[1]), "ffn_dim" in config

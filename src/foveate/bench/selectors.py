@@ -60,7 +60,7 @@ def selection_quality(
     hooks = [attn.register_forward_pre_hook(measure) for attn in modules]
     try:
         for batch in batches:
-            grid = wan.grid_of(model, batch.clean)
+            grid = wan.grid_of(model, batch.example.clean)
             loss_of(model, batch)
     finally:
         for hook in hooks:

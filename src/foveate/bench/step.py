@@ -11,8 +11,9 @@ from torch import Tensor
 from foveate.bench import timing
 from foveate.bench.operator import WrongResultError, relative_error
 from foveate.devices import milliseconds
-from foveate.models import wan
+from foveate.models import wan, weights
 from foveate.models.handle import apply
+from foveate.models.kits.kit import Example
 from foveate.ops.dense import fastest_dense
 from foveate.ops.order import Grid
 from foveate.sparsity.learner import STEPS_PER_PROFILE
@@ -41,7 +42,7 @@ _SETTLING_STEPS = 5
 def _batch(grid: Grid, shape: Shape, device: torch.device) -> list[Batch]:
     clean, noise = torch.randn(2, 1, 16, grid[0], 2 * grid[1], 2 * grid[2], device=device)
     text = torch.randn(1, shape.text_tokens, shape.text_dim, device=device)
-    return [Batch(clean, noise, torch.full((1,), 0.7, device=device), text)]
+    return [Batch(Example(clean, noise, torch.full((1,), 0.7, device=device), text))]
 
 
 def _gradients(model: Any, batch: list[Batch]) -> dict[str, Tensor]:
@@ -97,7 +98,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
     with fastest_dense():
         dense = _gradients(model, batch)
     if device.type == "cuda":
-        wan.compile_blocks(model)
+        weights.compile_blocks(wan.blocks(model))
     # A rate of zero does all the work of an update, and leaves both sides the same weights.
     optimizer = make_optimizer(model)
 

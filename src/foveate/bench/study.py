@@ -88,7 +88,7 @@ def run_one(clips: Path, out: Path, name: str, scale: Scale) -> None:
             result["loss"] = review.validation_loss(model, found, settings, scale.levels)
             result["keep"] = handle.report().keep
             if "foveate" in name:
-                held_out = found.held_out, found.encoder.latents, settings
+                held_out = found.held_out, found.encoder, settings
                 batches = (batch for batch, _ in review.held_out_batches(*held_out, 2))
                 result["selection"] = selection_quality(model, handle, batches, _KEEP)
         for number, prompt in enumerate(sampler.prompts):

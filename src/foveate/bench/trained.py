@@ -17,6 +17,8 @@ _PROMPT = "A dog runs along a beach at sunset, and waves break behind it."
 def trained_inputs(sampler: Sampler, grid: Grid, heads: int) -> Inputs:
     """`heads` heads, spread evenly over the model's blocks, from dense sampling at `grid`."""
     transformer = sampler.pipeline.transformer
+    if not isinstance(transformer, wan.TRANSFORMER):
+        raise ValueError("q, k and v can be taken from Wan models only")
     modules = list(wan.self_attentions(transformer).values())
     each = transformer.config.num_attention_heads
     if heads > each * len(modules):

@@ -12,17 +12,18 @@ from foveate.cli.data import data
 from foveate.cli.demo import demo
 from foveate.cli.generate import generate
 from foveate.cli.plan import plan
+from foveate.cli.report import report
 from foveate.cli.study import study
 from foveate.cli.train import train
 from foveate.progress import printable
 
 app = typer.Typer(
-    help="Train and run video diffusion transformers faster, with sparse attention.",
+    help="Train and run video diffusion transformers faster, with the same video out.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, data, train, generate, compare, plan, cluster, bench, study):
+for command in (demo, data, train, generate, compare, report, plan, cluster, bench, study):
     app.command()(command)
 
 

@@ -14,6 +14,10 @@ def compare(
     prompt: Annotated[
         list[str] | None, Option(help="May be repeated. For a run, six of its captions by default.")
     ] = None,
+    prompts: Annotated[
+        Path | None, Option(help="A file with a prompt on each line, or VBench's JSON.")
+    ] = None,
+    samples: Annotated[int, Option(min=1, help="Videos for each prompt.")] = 1,
     out: Annotated[Path, Option(help="The folder for the videos and figures.")] = Path("compare"),
     lora: options.Lora = None,
     seed: options.Seed = 0,
@@ -23,16 +27,20 @@ def compare(
     attention: options.Flags,
 ) -> None:
     """Generate with dense attention and with Foveate from the same seeds, and compare."""
+    from foveate.generate.prompts import read_prompts
+
+    texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
     from foveate import ranks
     from foveate.generate import compare as job
     from foveate.generate.samplers import load_sampler
     from foveate.sparsity.config import changed
 
     with ranks.launched(timeout):
-        sampler = load_sampler(model, lora)
+        sampler = load_sampler(model, *lora or (), image="image" in video)
+        texts = texts or list(sampler.prompts[:6]) or [_PROMPT]
         requests = [
             sampler.request(prompt=text, seed=seed + index, **video)
-            for index, text in enumerate(prompt or sampler.prompts[:6] or [_PROMPT])
+            for index, text in enumerate(text for text in texts for _ in range(samples))
         ]
         results = job.compare(sampler, requests, changed(sampler.attention, **attention), out)
     if is_speaker():

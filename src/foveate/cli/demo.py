@@ -17,7 +17,7 @@ def demo(
     keep: options.Keep = None,
     backend: options.Backend = None,
 ) -> None:
-    """Train a small model, generate with it, and compare with dense attention."""
+    """Train a small model, generate with it, compare with dense attention, and write a report."""
     from foveate import demo as job
 
     report = job.demo(clips, out, {"keep": keep, "backend": backend}, steps)
@@ -29,6 +29,4 @@ def demo(
     )
     if (mean := report["compare"]["mean"])["seconds"] > mean["dense_seconds"]:
         print("A model this small is faster dense. `foveate bench` on a GPU times real sizes.")
-    print(
-        f"A video: {out / job.SAMPLE}\nSide by side: {out / 'compare'}\nReport: {out / job.REPORT}"
-    )
+    print(f"A video: {out / job.SAMPLE}\nOpen the report: {(out / job.REPORT).resolve()}")

@@ -28,11 +28,11 @@ def generate(
     from foveate.sparsity.config import changed
 
     with ranks.launched(timeout):
-        sampler = load_sampler(model, lora)
+        sampler = load_sampler(model, *lora or (), image="image" in video)
         config = changed(sampler.attention, **attention)
         request = sampler.request(prompt=prompt, seed=seed, **video)
         ranks.first(lambda: check_writable(out.parent))
         with sampler.accelerated(config) as handle:
             latents = sampler.denoise(request)
-        ranks.first(lambda: write_video(out, sampler.encoder.decode(latents), sampler.fps))
+        ranks.first(lambda: write_video(out, sampler.decode(latents, request), sampler.fps))
     options.tell(f"{handle.report()}\nThe video is {out}")

@@ -44,7 +44,9 @@ Start = Annotated[
     ),
 ]
 Toml = Annotated[Path | None, Option(help="A TOML file of settings, which flags override.")]
-Lora = Annotated[Path | None, Option(help="A LoRA: a run, a folder or a .safetensors file.")]
+Lora = Annotated[
+    list[Path] | None, Option(help="A run, a folder or a .safetensors file; may be repeated.")
+]
 Model = Annotated[str, Argument(help="A run, a diffusers folder or a hub id.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seed of the random numbers.")]
 
@@ -85,6 +87,7 @@ SAMPLING = ATTENTION | {
 }
 VIDEO = {
     "negative_prompt": Annotated[str | None, Option(help="What guidance steers away from.")],
+    "image": Annotated[str | None, Option(help="The first frame, for an image-to-video model.")],
     "frames": Annotated[int | None, _video("Number of frames.")],
     "height": Annotated[int | None, _video("In pixels.")],
     "width": Annotated[int | None, _video("In pixels.")],

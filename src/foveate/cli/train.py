@@ -14,6 +14,9 @@ def train(
     tune: Annotated[
         str | None, Option(help="What learns: full (the default), lora, or predictors alone.")
     ] = None,
+    transformer: Annotated[
+        int | None, Option(min=1, max=2, help="Of Wan 2.2's two: 1 for high noise, 2 for low.")
+    ] = None,
     steps: Annotated[int | None, Option(min=1, help="Steps in all; more extend a run.")] = None,
     seed: Annotated[
         int | None, Option(help="Seed of the weights, the order and the noise.")
@@ -37,6 +40,7 @@ def train(
         fps,
         model=model,
         tune=tune,
+        transformer=transformer,
         steps=steps,
         seed=seed,
         context=context,

@@ -15,6 +15,7 @@ from foveate.data.clips import Bucket, Piece, shared_out
 from foveate.data.encoders import Encoder
 from foveate.data.manifest import Clip
 from foveate.data.video import Facts, inspect_video
+from foveate.models.kits.kit import Tensors
 
 _NOTE = "foveate-clip", 1
 _ENTRY = "foveate-cache", 1
@@ -32,8 +33,8 @@ def _digest(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def load(entry: Path) -> Tensor:
-    return files.read_tensors(entry, *_ENTRY)["value"]
+def load(entry: Path) -> dict[str, Tensor]:
+    return files.read_tensors(entry, *_ENTRY)
 
 
 class Cache:
@@ -67,12 +68,12 @@ class Cache:
 
         return self._noted(clip, "sha256", digest)
 
-    def _filled(self, name: str, make: Callable[[], Tensor]) -> Path:
+    def _filled(self, name: str, make: Callable[[], Tensors]) -> Path:
         path = self._path(name, ".safetensors")
         try:
             files.read_metadata(path, *_ENTRY)
         except (FileNotFoundError, ValueError):
-            files.write_tensors(path, *_ENTRY, {"value": make()})
+            files.write_tensors(path, *_ENTRY, dict(make()))
         return path
 
     def marks(self, clips: list[Clip]) -> list[str]:
@@ -96,10 +97,14 @@ class Cache:
     ) -> list[Item]:
         """An item for each piece. One piece is in memory at a time."""
 
+        def tensors(video: Tensor) -> Tensors:
+            found = {"value": encoder.encode(video), **encoder.conditions(video)}
+            return {name: x.half() for name, x in found.items()}
+
         def encode(piece: Piece) -> Item:
             cut = piece.start, piece.frames, piece.bucket[1:], fps
             name = _digest(encoder.fingerprint, self._content(piece.clip.path), cut)
-            path = self._filled(name, lambda: encoder.encode(piece.read(fps)).half())
+            path = self._filled(name, lambda: tensors(piece.read(fps)))
             return Item(piece.bucket, path, texts[piece.clip.caption])
 
         found = shared_out("Encoding clips", pieces, encode)

@@ -11,7 +11,10 @@ from torch import Tensor
 
 from foveate.data import codec, text
 from foveate.devices import best_device, compute_dtype
-from foveate.models import wan_parts
+from foveate.models.kits import kit_for
+from foveate.models.kits.kit import PATCH, Kit, Tensors
+
+_MOST_POSITIONS = 1024
 
 
 class Latents(NamedTuple):
@@ -28,19 +31,20 @@ class Latents(NamedTuple):
     def check(self, frames: int, height: int, width: int) -> None:
         if (frames - 1) % self.in_time:
             raise ValueError(f"frames must be {self.in_time}n + 1, not {frames}")
-        if frames > (most := self.in_time * (wan_parts.MOST_POSITIONS - 1) + 1):
+        if frames > (most := self.in_time * (_MOST_POSITIONS - 1) + 1):
             raise ValueError(f"frames must be at most {most}")
-        unit = self.in_space * wan_parts.PATCH
+        unit = self.in_space * PATCH
         for name, side in (("height", height), ("width", width)):
-            if side % unit or side > unit * wan_parts.MOST_POSITIONS:
+            if side % unit or side > unit * _MOST_POSITIONS:
                 raise ValueError(
-                    f"{name} must be a multiple of {unit} up to {unit * wan_parts.MOST_POSITIONS}, "
+                    f"{name} must be a multiple of {unit} up to {unit * _MOST_POSITIONS}, "
                     f"not {side}"
                 )
 
 
 class Encoder(ABC):
     latents: Latents
+    kit: Kit
 
     @property
     @abstractmethod
@@ -55,8 +59,12 @@ class Encoder(ABC):
     def decode(self, latents: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def embed(self, caption: str) -> Tensor:
-        """`[tokens, width]`."""
+    def embed(self, caption: str) -> Tensors:
+        """Its value is `[tokens, width]`."""
+
+    @torch.no_grad()
+    def conditions(self, video: Tensor) -> Tensors:
+        return self.kit.conditions(self, video)
 
     def release(self) -> None:  # noqa: B027
         """Give back the memory of any weights. They load again when needed."""
@@ -64,6 +72,7 @@ class Encoder(ABC):
 
 class Builtin(Encoder):
     latents = Latents(codec.CHANNELS, 1, codec.PATCH)
+    kit = kit_for(None)
 
     def __init__(self, fitted: codec.Codec) -> None:
         self.codec = fitted
@@ -79,47 +88,56 @@ class Builtin(Encoder):
     def decode(self, latents: Tensor) -> Tensor:
         return self.codec.decode(latents)
 
-    def embed(self, caption: str) -> Tensor:
-        return text.encode_text(caption)
+    def embed(self, caption: str) -> Tensors:
+        return {"value": text.encode_text(caption)}
 
 
 class Pretrained(Encoder):
     """The VAE and the text encoder of a diffusers folder or hub id, each loaded at first use."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.device = name, best_device()
-        config, self._commit = wan_parts.VAE.load_config(
-            name, subfolder="vae", return_commit_hash=True
-        )
-        self.latents = Latents(*wan_parts.latent_space(config))
+    def __init__(self, name: str, image: bool = False) -> None:
+        self.name, self.device, self.kit = name, best_device(), kit_for(name, image)
+        self.latents = Latents(*self.kit.latent_space())
+        self._parts: dict[tuple[str, ...], Any] = {}
 
     @cached_property
     def fingerprint(self) -> str:
-        files = (Path(self.name).glob(f"{part}/*") for part in ("vae", "text_encoder", "tokenizer"))
-        stats = [(file.name, file.stat()) for part in files for file in sorted(part)]
+        parts = "vae", "text_encoder*", "tokenizer*", "image_*"
+        stats = [
+            (f.name, f.stat()) for part in parts for f in sorted(Path(self.name).glob(f"{part}/*"))
+        ]
         marks = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
-        return hashlib.sha256(repr((self._commit, marks)).encode()).hexdigest()
+        facts = self.kit.PIPELINE.__name__, self.kit.vae_config[1], marks
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @cached_property
-    def _vae(self) -> Any:
-        return wan_parts.load_vae(self.name).to(self.device)
+    def vae(self) -> Any:
+        return self.kit.load_vae().to(self.device)
 
-    @cached_property
-    def _writer(self) -> Any:
-        return wan_parts.load_text_pipeline(self.name, compute_dtype(self.device)).to(self.device)
+    def part(self, names: tuple[str, ...]) -> Any:
+        """A pipeline with these components alone."""
+        if names not in self._parts:
+            pipeline = self.kit.load_pipeline(names, compute_dtype(self.device))
+            if absent := [name for name in names if getattr(pipeline, name) is None]:
+                raise ValueError(f"{self.name} has no {absent[0]}")
+            self._parts[names] = pipeline.to(self.device)
+        return self._parts[names]
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
-        return wan_parts.encode_video(self._vae, video.to(self.device))
+        return self.kit.encode(self.vae, video.to(self.device) / 127.5 - 1)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        return wan_parts.decode_video(self._vae, latents)
+        pixels = self.kit.decode(self.vae, latents)
+        if not pixels.isfinite().all():
+            raise FloatingPointError("the VAE gave values that are not finite")
+        return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
     @torch.no_grad()
-    def embed(self, caption: str) -> Tensor:
-        return wan_parts.embed_caption(self._writer, caption)
+    def embed(self, caption: str) -> Tensors:
+        return self.kit.embed(self.part(self.kit.TEXT_PARTS), caption)
 
     def release(self) -> None:
-        for name in ("_vae", "_writer"):
-            vars(self).pop(name, None)
+        vars(self).pop("vae", None)
+        self._parts.clear()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import time
 from pathlib import Path
@@ -15,8 +16,9 @@ from torch import Tensor
 from foveate import ranks
 from foveate.data.video import write_video
 from foveate.devices import device_name
-from foveate.files import check_writable, write_json
+from foveate.files import check_writable, read_json, write_json, write_text
 from foveate.generate.fidelity import psnr, ssim
+from foveate.generate.prompts import video_name
 from foveate.generate.samplers import Request, Sampler
 from foveate.reuse.requests import FEWEST_STEPS
 from foveate.sparsity.config import Config, changed
@@ -30,6 +32,8 @@ _MEANS = (
 
 
 def _timed(sampler: Sampler, request: Request, title: str) -> tuple[Tensor, float]:
+    for caption in (request.prompt, request.negative_prompt):
+        sampler.embed(caption)  # which keeps it, so that neither time includes it
     start = time.perf_counter()
     video = sampler(request, title)
     return video, time.perf_counter() - start
@@ -40,6 +44,7 @@ def compare(
 ) -> dict[str, Any]:
     """Write a side-by-side video for each request, dense on the left, and return the results.
 
+    Each side also goes into a folder of its own, under the name that VBench expects.
     PSNR is None for videos that are the same, and its mean is over the others.
     """
     ranks.first(lambda: check_writable(folder))
@@ -59,7 +64,8 @@ def compare(
     with sampler.accelerated(attention):
         sampler(dataclasses.replace(warm_up, steps=reusing), "Warming up Foveate")
 
-    rows = []
+    rows: list[dict[str, Any]] = []
+    names: dict[str, str] = {}
     for number, request in enumerate(requests, 1):
         count = f"{number}/{len(requests)}"
         with baseline() as plain:
@@ -68,7 +74,10 @@ def compare(
             fast, seconds = _timed(sampler, request, f"Foveate {count}")
         name = f"{number:02}.mp4"
         both = torch.cat([dense, fast], 2)
-        ranks.first(functools.partial(write_video, folder / name, both, sampler.fps))
+        single = video_name(request.prompt, list(names.values()).count(request.prompt))
+        names[single] = request.prompt
+        for path, video in ((name, both), (f"dense/{single}", dense), (f"foveate/{single}", fast)):
+            ranks.first(functools.partial(write_video, folder / path, video, sampler.fps))
         pair = dense.to(sampler.device), fast.to(sampler.device)
         decibels, report = psnr(*pair), handle.report()
         before = plain.report().bytes_between_nodes if plain else 0
@@ -104,4 +113,11 @@ def compare(
         "videos": rows,
     }
     ranks.first(lambda: write_json(folder / RESULTS, *_FORMAT, results))
+    ranks.first(lambda: write_text(folder / "prompts.json", json.dumps(names, indent=1) + "\n"))
     return results
+
+
+def load(folder: Path) -> dict[str, Any]:
+    if not (folder / RESULTS).is_file():
+        raise FileNotFoundError(f"{folder} has no {RESULTS}, which `foveate compare` writes")
+    return read_json(folder / RESULTS, *_FORMAT)

@@ -1,20 +1,23 @@
 """Making videos with a Foveate run, or with a diffusers pipeline from a folder or the hub."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from foveate import ranks, runs
 from foveate.data.encoders import Encoder
 from foveate.devices import best_device, compute_dtype
-from foveate.models import stored, wan_parts
+from foveate.models import stored, weights
 from foveate.models.handle import Handle, apply
+from foveate.models.kits.kit import SLOTS, Ask, Tensors
 from foveate.ops.dense import fastest_dense
 from foveate.progress import bar
 from foveate.sparsity.config import Config, is_dense
@@ -24,6 +27,7 @@ from foveate.sparsity.config import Config, is_dense
 class Request:
     prompt: str = ""
     negative_prompt: str = ""
+    image: str | None = None
     frames: int
     height: int
     width: int
@@ -32,33 +36,45 @@ class Request:
     seed: int = 0
 
 
+def _read_image(request: Request) -> Image.Image | None:
+    """Upright, and cropped to the video's shape."""
+    if request.image is None:
+        return None
+    try:
+        with Image.open(request.image) as file:
+            upright = ImageOps.exif_transpose(file).convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"the image {request.image} cannot be read: {error}") from None
+    return ImageOps.fit(upright, (request.width, request.height), Image.Resampling.LANCZOS)
+
+
 class Sampler:
-    """A transformer in its pipeline, with the request and the attention settings that suit it.
+    """Transformers in their pipeline, with the request and the attention settings that suit them.
 
     Attributes:
         pipeline: it denoises only. `embed` comes before it, and the encoder decodes after it.
-        saved: the folder with the model's attention settings and predictors, if it has any.
+        saved: the folders with attention settings and predictors. The last one's settings count.
     """
 
     def __init__(
-        self, transformer: Any, source: str | None, encoder: Encoder, recipe: runs.Recipe | None
+        self, transformers: Mapping[str, Any], encoder: Encoder, recipe: runs.Recipe | None
     ) -> None:
-        self.device, self.encoder = best_device(), encoder
-        self.pipeline = wan_parts.denoiser(transformer, source, compute_dtype(self.device))
+        self.device, self.encoder, kit = best_device(), encoder, encoder.kit
+        self.pipeline = kit.denoiser(transformers, compute_dtype(self.device))
         self.pipeline.set_progress_bar_config(disable=True)
-        self.embed: Callable[[str], Tensor] = encoder.embed
-        self.saved: Path | None = None
-        size = wan_parts.VIDEO if recipe is None else recipe.video
-        steps, guidance = (40, 2.0) if source is None else wan_parts.SAMPLING
+        self.embed: Callable[[str], Tensors] = functools.lru_cache(4)(encoder.embed)
+        self.saved: list[Path] = []
+        size = kit.usual_video() if recipe is None else recipe.video
+        steps, guidance = (40, 2.0) if kit.name is None else kit.SAMPLING
         self.defaults = Request(
             frames=size[0], height=size[1], width=size[2], steps=steps, guidance=guidance
         )
-        self.fps = (recipe and recipe.settings.data.fps) or wan_parts.FPS
+        self.fps = (recipe and recipe.settings.data.fps) or kit.FPS
         self.prompts = recipe.prompts if recipe else ()
 
     @property
     def attention(self) -> Config:
-        return Config() if self.saved is None else stored.read_config(self.saved)
+        return stored.read_config(self.saved[-1]) if self.saved else Config()
 
     def accelerated(self, attention: Config) -> Handle:
         """Apply `attention`, with the model's predictors if it asks for them, over all ranks."""
@@ -67,61 +83,81 @@ class Sampler:
             raise ValueError(
                 "this model has no predictors; `foveate train --tune predictors` fits them"
             )
-        return apply(
-            self.pipeline, self.saved, group=ranks.everyone(), **dataclasses.asdict(attention)
-        )
+        handle = apply(self.pipeline, attention, group=ranks.everyone())
+        for folder in self.saved:
+            handle._load_stored(folder)
+        return handle
 
     def request(self, **given: Any) -> Request:
         """The defaults, with whatever is given and not None. Sizes are checked."""
         given = {name: value for name, value in given.items() if value is not None}
-        request = dataclasses.replace(self.defaults, **given)
+        request, kit = dataclasses.replace(self.defaults, **given), self.encoder.kit
         for name in ("frames", "height", "width", "steps"):
             if getattr(request, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(request, name)}")
         if not (math.isfinite(request.guidance) and request.guidance >= 1):
             raise ValueError(f"guidance must be 1 (off) or more, not {request.guidance}")
         self.encoder.latents.check(request.frames, request.height, request.width)
+        if request.negative_prompt and not kit.TAKES_NEGATIVE:
+            raise ValueError("this model's guidance is built in, so it takes no negative prompt")
+        if _read_image(request) is None and kit.NEEDS_IMAGE:
+            raise ValueError("this model makes a video from an image; give --image")
         return request
 
     def denoise(self, request: Request, title: str = "Generating") -> Tensor:
-        shape = self.encoder.latents.shape(request.frames, request.height, request.width)
-        generator = torch.Generator().manual_seed(request.seed)
+        size, dtype = (request.frames, request.height, request.width), compute_dtype(self.device)
+        text, negative = (
+            {name: x[None].to(self.device, dtype) for name, x in self.embed(caption).items()}
+            for caption in (request.prompt, request.negative_prompt)
+        )
+        generator, shape = torch.Generator().manual_seed(request.seed), self.encoder.latents.shape
         with bar(title, request.steps) as advance, fastest_dense():
 
             def count_step(*_: object) -> dict[str, Tensor]:
                 advance()
                 return {}
 
-            (latents,) = self.pipeline(
-                latents=torch.randn(1, *shape, generator=generator),
-                prompt_embeds=self.embed(request.prompt)[None].to(self.device),
-                negative_prompt_embeds=self.embed(request.negative_prompt)[None].to(self.device),
+            latents = self.encoder.kit.denoise(
+                self.pipeline,
+                Ask(text, negative, size, shape(*size), generator, _read_image(request)),
+                generator=generator,
                 num_inference_steps=request.steps,
                 guidance_scale=request.guidance,
                 callback_on_step_end=count_step,
                 output_type="latent",
-            ).frames
+            )
         if not latents.isfinite().all():
             raise FloatingPointError("the model gave values that are not finite")
         return latents
 
-    def __call__(self, request: Request, title: str = "Generating") -> Tensor:
+    def decode(self, latents: Tensor, request: Request) -> Tensor:
         """The video, as uint8 `[frames, height, width, 3]` on the CPU."""
-        return self.encoder.decode(self.denoise(request, title)).cpu()
+        # CogVideoX's VAE repeats the first frame of some lengths.
+        return self.encoder.decode(latents)[-request.frames :].cpu()
+
+    def __call__(self, request: Request, title: str = "Generating") -> Tensor:
+        return self.decode(self.denoise(request, title), request)
 
 
-def load_sampler(name: str, lora: Path | None = None) -> Sampler:
-    """`name` is a run, a diffusers folder or a hub id. `lora` is a run, a folder or a file."""
+def load_sampler(name: str, *loras: Path, image: bool = False) -> Sampler:
+    """`name` is a run, a diffusers folder or a hub id. A LoRA is a run, a folder or a file."""
     model, device = runs.find_model(name), best_device()
-    if lora is not None and not lora.exists():
-        raise FileNotFoundError(f"the LoRA {lora} does not exist")
-    encoder = runs.encoder_of(model.pipeline, Path(model.name))
-    transformer = wan_parts.load_transformer(model.weights, compute_dtype(device))
-    sampler = Sampler(transformer, model.pipeline, encoder, model.recipe)
-    folders = [Path(model.name)]
-    for number, path in enumerate(filter(None, (model.lora, lora))):
-        wan_parts.load_lora(sampler.pipeline, path, f"lora{number}")
-        folders.append(path if path.is_dir() else path.parent)
+    for lora in loras:
+        if not lora.exists():
+            raise FileNotFoundError(f"the LoRA {lora} does not exist")
+    encoder = runs.encoder_of(model.pipeline, Path(model.name), image)
+    transformers = {
+        SLOTS[n]: weights.load_transformer(encoder.kit, *model.place(n + 1), compute_dtype(device))
+        for n in range(1 if encoder.kit.boundary is None else 2)
+    }
+    sampler = Sampler(transformers, encoder, model.recipe)
+    folders: Sequence[Path] = [Path(model.name)]
+    for number, path in enumerate(filter(None, (model.lora, *loras))):
+        folders = [*folders, folder := path if path.is_dir() else path.parent]
+        trained = runs.Recipe.load(folder).settings if (folder / runs.RECIPE).is_file() else None
+        weights.load_lora(
+            sampler.pipeline, path, f"lora{number}", trained.transformer if trained else 1
+        )
     sampler.pipeline.to(device)
-    sampler.saved = next((f for f in reversed(folders) if (f / stored.NAME).is_file()), None)
+    sampler.saved = [folder for folder in folders if (folder / stored.NAME).is_file()]
     return sampler

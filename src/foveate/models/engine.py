@@ -1,7 +1,7 @@
 """Plans one transformer's attention, a pass at a time. It knows nothing of any model family."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
@@ -32,6 +32,7 @@ class Call(NamedTuple):
         inputs: what must be the same on all ranks.
         conditions: gives the values that tell its guidance branch from others.
         halved: this rank runs one of two guidance branches.
+        padded: `text_mask` may be false somewhere.
     """
 
     latents: Tensor
@@ -42,21 +43,23 @@ class Call(NamedTuple):
     inputs: Mapping[str, Tensor]
     conditions: Callable[[], Any]
     halved: bool = False
+    padded: bool = True
 
 
 class Engine:
-    """`processors` are the model's self-attentions, by name and in the order in which they run."""
+    """`names` and `processors` are of the model's self-attentions, in the order that they run."""
 
     def __init__(
         self,
         config: Config,
-        processors: Mapping[str, Processor],
+        names: list[str],
         heads: int,
         head_dim: int,
         group: Any,
     ) -> None:
-        self.config, self.processors = config, list(processors.values())
-        self.dispatcher = Dispatcher(config, list(processors), heads, head_dim)
+        self.config = config
+        self.processors: Sequence[Processor] = ()
+        self.dispatcher = Dispatcher(config, names, heads, head_dim)
         self.context = None if group is None else Context(group, config, heads, head_dim)
         self.validating = False
         self.now: Pass | None = None
@@ -108,7 +111,7 @@ class Engine:
             blocks = course.blocks() if course else None
             routes = context.arrange(now, self.dispatcher.stretch, visits, call.inputs, blocks)
         if course:
-            course.settle(now, visits)
+            course.settle(now, visits, call.padded)
         plans = [plan_for(visit, now.device) for visit in visits]
         self._install(list(zip(plans, routes, strict=True)))
 

@@ -1,16 +1,15 @@
 """The models that `apply` knows, each through one adapter."""
 
-from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from foveate.models import hunyuan, wan
+from foveate.models import cogvideox, hunyuan, wan
 from foveate.models.patch import Patch
 from foveate.models.standin import VideoAttention
 from foveate.models.standin_patch import StandInPatch
 
-ADAPTERS = (wan, hunyuan)
+ADAPTERS = (wan, hunyuan, cogvideox)
 
 
 def patch_for(handle: Any, prefix: str, model: Any, group: Any) -> Patch | StandInPatch:
@@ -25,15 +24,6 @@ def patch_for(handle: Any, prefix: str, model: Any, group: Any) -> Patch | Stand
     if not found:
         raise TypeError(_unsupported(type(model).__name__))
     return StandInPatch(handle, prefix, model, found[0], group)
-
-
-def transformer_config(name: str) -> tuple[ModuleType, dict[str, Any]]:
-    """The adapter for the transformer in a folder or on the hub, and its configuration."""
-    config = wan.TRANSFORMER.load_config(name, subfolder="transformer")
-    for adapter in ADAPTERS:
-        if config.get("_class_name") == adapter.TRANSFORMER.__name__:
-            return adapter, config
-    raise ValueError(_unsupported(str(config.get("_class_name"))))
 
 
 def _unsupported(kind: str) -> str:

@@ -56,11 +56,8 @@ def apply(
         # By their prefix in the state, which is the same with a pipeline and without one.
         patch = families.patch_for(handle, prefix, transformer, group)
         handle._patches[prefix.removeprefix("transformer.")] = patch
-    if folder is not None and base is not None and base.selector == config.selector:
-        try:
-            handle.load_state_dict(stored.read_state(folder))
-        except ValueError as error:
-            raise ValueError(f"{folder / stored.NAME}: {error}") from None
+    if folder is not None:
+        handle._load_stored(folder)
     for other in {other for patch in handle._patches.values() for other in patch.earlier()}:
         other.remove()
     handle._attach(pipeline)
@@ -182,6 +179,24 @@ class Handle:
         for prefix, patch in self._patches.items():
             learner = patch.engine.dispatcher.learner
             learner.load({name: state[prefix + name].detach() for name in learner.state})
+
+    def _load_stored(self, folder: Path) -> None:
+        """The state in a folder, if it has this selector. It may be for one transformer of two."""
+        from foveate.models import stored
+
+        if stored.read_config(folder).selector != self.config.selector:
+            return
+        state, second = stored.read_state(folder), "transformer_2."
+        held = {name.startswith(second) for name in state if name != "version"}
+        if second in self._patches and len(held) == 1:
+            own = self.state_dict().items()
+            state = {name: x for name, x in own if name.startswith(second) not in held} | state
+        elif held == {True}:
+            state = {name.removeprefix(second): x for name, x in state.items()}
+        try:
+            self.load_state_dict(state)
+        except ValueError as error:
+            raise ValueError(f"{folder / stored.NAME}: {error}") from None
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the settings and the state into `folder`, for `foveate.apply(model, folder)`."""

@@ -12,8 +12,13 @@ from foveate.models import hooks, processor
 from foveate.ops.order import Grid
 
 TRANSFORMER = HunyuanVideoTransformer3DModel
-STOCK_PROCESSOR = HunyuanVideoAttnProcessor2_0
+STOCK_PROCESSORS = (HunyuanVideoAttnProcessor2_0,)
+MASKS_TEXT = True
 TIMESTEPS = 1000
+
+
+def blocks(transformer: Any) -> list[Any]:
+    return [*transformer.transformer_blocks, *transformer.single_transformer_blocks]
 
 
 def self_attentions(transformer: Any) -> dict[str, Any]:

@@ -23,11 +23,9 @@ class Patch:
     def __init__(
         self, handle: Any, adapter: ModuleType, prefix: str, transformer: Any, group: Any
     ) -> None:
-        modules = adapter.self_attentions(transformer)
+        self.modules = adapter.self_attentions(transformer)
         shape = transformer.config.num_attention_heads, transformer.config.attention_head_dim
-        self.processors = {attn: adapter.Processor(handle) for attn in modules.values()}
-        named = {prefix + name: self.processors[attn] for name, attn in modules.items()}
-        self.engine = Engine(handle.config, named, *shape, group)
+        self.engine = Engine(handle.config, [prefix + name for name in self.modules], *shape, group)
         self.handle, self.adapter, self.transformer = handle, adapter, transformer
         self._signature = inspect.signature(adapter.TRANSFORMER.forward)
         self._attached, self._in_pass = ExitStack(), ExitStack()
@@ -35,26 +33,39 @@ class Patch:
         self._halves: str | None = None  # what this pass was cut into
         if group is not None:
             adapter.check_divisible(transformer)
-        for name, attn in modules.items():
+        for name, attn in self.modules.items():
             if not isinstance(attn.processor, Processor):
-                check_replaceable(name, attn.processor, adapter.STOCK_PROCESSOR)
+                check_replaceable(name, attn.processor, adapter.STOCK_PROCESSORS)
 
     def earlier(self) -> set[Any]:
         """The handles that hold this model already."""
-        found = (attn.processor for attn in self.processors)
+        found = (attn.processor for attn in self.modules.values())
         return {each.handle for each in found if isinstance(each, Processor)}
 
+    def _take_over(self) -> None:
+        """Before every pass too, since fusing CogVideoX's projections replaces all processors."""
+        for name, attn in self.modules.items():
+            if not isinstance(attn.processor, Processor):
+                check_replaceable(name, attn.processor, self.adapter.STOCK_PROCESSORS)
+                attn.set_processor(self.adapter.Processor(self.handle, attn.processor))
+        self.engine.processors = [attn.processor for attn in self.modules.values()]
+
+    def _give_back(self) -> None:
+        def stock(processor: Any) -> Any:
+            return processor.displaced if isinstance(processor, Processor) else processor
+
+        for attn in self.modules.values():
+            attn.set_processor(stock(attn.processor))
+        # What unfusing would put back.
+        remembered = getattr(self.transformer, "original_attn_processors", None) or {}
+        remembered.update({name: stock(each) for name, each in remembered.items()})
+
     def attach(self) -> None:
-        for attn, ours in self.processors.items():
-            self._attached.callback(self._restore, attn, attn.processor)
-            attn.set_processor(ours)
+        self._take_over()
+        self._attached.callback(self._give_back)
         hook = self._attached.enter_context
         hook(self.transformer.register_forward_pre_hook(self._before, with_kwargs=True))
         hook(self.transformer.register_forward_hook(self._after))
-
-    def _restore(self, attn: Any, original: Any) -> None:
-        if attn.processor is self.processors[attn]:
-            attn.set_processor(original)
 
     def remove(self) -> None:
         self._in_pass.close()
@@ -93,11 +104,12 @@ class Patch:
             {name: x for name, x in whole.items() if isinstance(x, Tensor)},
             lambda: (guidance.conditions(given), self._adapters()),
             self._halves is not None,
+            self.adapter.MASKS_TEXT,
         )
 
     def _adapters(self) -> list[Any]:
         """How the LoRAs stand, so that a change within a request starts a new cache."""
-        layers = (attn.to_q for attn in self.processors)
+        layers = (attn.to_q for attn in self.modules.values())
         return [[getattr(x, name, None) for name in _LORA_STATE] for x in layers]
 
     def _own_half(self, given: guidance.Arguments) -> guidance.Arguments:
@@ -108,7 +120,7 @@ class Patch:
         if halves is None and self._guesses is not None:
             kind, halves = "calls", self._guesses.halves(given)
         self._halves = kind if halves else None
-        return halves[context.half] if halves else given
+        return dict(halves[context.half]) if halves else given
 
     @torch.compiler.disable
     def _before(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -121,6 +133,7 @@ class Patch:
         if self._guesses is not None and self._guesses.came_true(dict(named)):
             return None
         given = self._own_half(dict(named))
+        self._take_over()
         self.handle._make_way(self)
         self.engine.begin(self._call(given, dict(named)))
         if (context := self.engine.context) is None:

@@ -15,8 +15,9 @@ class Processor:
 
     UNPLANNED = "call the transformer itself, not its forward method or one block"
 
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
+    def __init__(self, handle: Any, displaced: Any = None) -> None:
+        """`displaced` is the stock processor that it stands for."""
+        self.handle, self.displaced = handle, displaced
         self.plan: Plan | None = None
         self.route: Route | None = None
 
@@ -32,11 +33,11 @@ class Processor:
         return self.route.to_tokens(run(self.plan, *gathered, key_mask), q).flatten(2)
 
 
-def check_replaceable(name: str, processor: Any, stock: type) -> None:
-    if type(processor) is not stock:
+def check_replaceable(name: str, processor: Any, stock: tuple[type, ...]) -> None:
+    if type(processor) not in stock:
         raise ValueError(
             f"{name} has the attention processor {type(processor).__name__}, whose work would be "
-            f"lost; Foveate replaces only {stock.__name__}"
+            f"lost; Foveate replaces only {stock[0].__name__}"
         )
     if getattr(processor, "_parallel_config", None) is not None:
         raise ValueError("Foveate cannot be combined with diffusers' enable_parallelism")

@@ -17,8 +17,9 @@ class StandInPatch:
         if handle.config.split_guidance:
             raise ValueError("split_guidance is for diffusers models; give each branch a group")
         self.handle, self.transformer, self.module = handle, model, module
-        named = {f"{prefix}blocks.{index}": block for index, block in enumerate(module._blocks)}
-        self.engine = Engine(handle.config, named, *module._shape, group)
+        names = [f"{prefix}blocks.{index}" for index in range(len(module._blocks))]
+        self.engine = Engine(handle.config, names, *module._shape, group)
+        self.engine.processors = module._blocks
         self.request = self.engine.request
 
     def earlier(self) -> set[Any]:

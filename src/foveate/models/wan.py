@@ -11,7 +11,10 @@ from foveate.models import hooks, processor
 from foveate.ops.order import Grid
 
 TRANSFORMER = WanTransformer3DModel
-STOCK_PROCESSOR = WanAttnProcessor
+STOCK_PROCESSORS = (WanAttnProcessor,)
+MASKS_TEXT = False
+"""Whether `text_mask_of` can be false anywhere. Dense attention is faster with no mask."""
+
 TIMESTEPS = 1000
 """The timestep of pure noise."""
 
@@ -80,12 +83,3 @@ class Processor(processor.Processor):
             raise ValueError("Wan's self-attention takes no context and no mask")
         out = self.attend(*project(attn, hidden_states, rotary_emb))
         return attn.to_out[1](attn.to_out[0](out))
-
-
-def compile_blocks(transformer: Any) -> None:
-    """Compile one block's code, which all blocks share. A new shape compiles again."""
-    # From PyTorch 2.10, this fusion leaves part of scale_shift_table's gradient unwritten.
-    options: Any = {"triton.mix_order_reduction": False}
-    for block in transformer.blocks:
-        # The method and not the module, whose hooks FSDP needs to run uncompiled.
-        block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False, options=options)

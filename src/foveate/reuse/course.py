@@ -158,7 +158,7 @@ class Course:
         self.storage, self.note = storage, storage.describe(needs, self._most_branches)
         return storage
 
-    def settle(self, now: Pass, visits: Sequence[Any]) -> None:
+    def settle(self, now: Pass, visits: Sequence[Any], padded: bool) -> None:
         """Decide the step, if this is its first pass, and give each visit its cache."""
         site, dispatcher, tokens = visits[0].site, self.dispatcher, math.prod(now.grid)
         far = len(site.ring.offsets) - 1 if isinstance(site, PartSite) else 0
@@ -186,6 +186,7 @@ class Course:
             if block >= storage.blocks:
                 tally.add_dense("no room in the cache")
                 continue
+            visit.padded = padded
             visit.entry = entries.setdefault(block, Entry(_form(storage, block)))
             visit.decision = _possible(self.decisions[block], visit.entry, options[block])
             visit.options, visit.squares, visit.ahead = options[block], self._squares[block], ahead

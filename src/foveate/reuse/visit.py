@@ -41,6 +41,7 @@ class Reusing(Visit):
     Attributes:
         entry: None if the budget has no room for this block, which then runs dense.
         ahead: starts to fetch the next block's cache.
+        padded: some text is masked.
     """
 
     decision: Decision
@@ -48,6 +49,7 @@ class Reusing(Visit):
     entry: Entry | None = None
     squares: Tensor | None = None
     ahead: Callable[[], None] | None = None
+    padded: bool = True
 
     @property
     def opaque(self) -> bool:
@@ -63,11 +65,15 @@ class Reusing(Visit):
         unused = wide(q.new_empty(0))
         return out, unused.new_empty(q.shape[:3]), unused.new_empty(q.shape[:3])
 
+    def _mask(self, k: Tensor) -> Tensor | None:
+        layout = self.site.layout(k.device)
+        return key_mask(layout.text_mask, layout.text_start, k.shape[1]) if self.padded else None
+
     def _attend(self, entry: Entry, inputs: Triple) -> Tensor:
         (q, k, v), site, action = inputs, self.site, self.decision.action
         layout = site.layout(q.device)
         rows = _probes(layout.video(q).shape[1], q.device)
-        mask = key_mask(layout.text_mask, layout.text_start, k.shape[1])
+        mask = self._mask(k)
         if site.divided:
             k, v, mask = layout.video(k), layout.video(v), None
         exact = wide(dense_attention(q[:, rows], k, v, mask))
@@ -113,10 +119,9 @@ class Reusing(Visit):
             due = [band for band in self.options.bands if band[0] in self.decision.due]
             keys = Keys(selection, self.selector, self.tail)
             return attend_groups(site, inputs, keys, both, entry, due, rows)
-        layout, dense = site.layout(rows.device), None
+        dense = None
         if anchor or selection is None:
-            mask = key_mask(layout.text_mask, layout.text_start, inputs[1].shape[1])
-            dense = dense_attention(*inputs, mask)
+            dense = dense_attention(*inputs, self._mask(inputs[1]))
         out = (
             dense
             if selection is None

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from foveate.data.cache import Item, load
 from foveate.data.clips import Bucket
-from foveate.data.encoders import Latents
-from foveate.models import wan_parts
+from foveate.data.encoders import Encoder
+from foveate.models.kits.kit import Example, Kit, Tensors
 from foveate.runs import Settings
 from foveate.train.step import Batch
 
@@ -33,6 +33,13 @@ class Window(NamedTuple):
     text: Tensor
     normal: float
     seed: int
+    extra: Tensors
+
+    @classmethod
+    def of(cls, clip: Tensors, frames: slice, text: Tensors, normal: float, seed: int) -> "Window":
+        extra = {name: x for each in (clip, text) for name, x in each.items() if name != "value"}
+        extra["coin"] = torch.tensor(seed % 2)
+        return cls(clip["value"][:, frames].clone(), text["value"], normal, seed, extra)
 
 
 class Draw(NamedTuple):
@@ -43,7 +50,9 @@ class Draw(NamedTuple):
     cursors: Cursors
 
 
-def to_batch(windows: Sequence[Window], settings: Settings, device: torch.device) -> Batch:
+def to_batch(
+    windows: Sequence[Window], kit: Kit, settings: Settings, device: torch.device
+) -> Batch:
     def send(x: Tensor) -> Tensor:
         return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
 
@@ -52,18 +61,21 @@ def to_batch(windows: Sequence[Window], settings: Settings, device: torch.device
     for part, window in zip(noise, windows, strict=True):
         part.normal_(generator=generator.manual_seed(window.seed))
     normal = torch.tensor([window.normal for window in windows])
-    level = wan_parts.noise_levels(normal, settings.shift, settings.spread)
-    return Batch(clean, noise, send(level), send(torch.stack([w.text for w in windows])).float())
+    level = kit.levels(normal, settings.shift, settings.spread, settings.transformer)
+    text = send(torch.stack([window.text for window in windows])).float()
+    extra = {n: send(torch.stack([w.extra[n] for w in windows])).float() for n in windows[0].extra}
+    return Batch(Example(clean, noise, send(level), text, extra), kit)
 
 
 class Batches:
     def __init__(
-        self, items: list[Item], uncaptioned: Path, latents: Latents, settings: Settings
+        self, items: list[Item], uncaptioned: Path, encoder: Encoder, settings: Settings
     ) -> None:
         self.buckets: dict[Bucket, list[Item]] = defaultdict(list)
         for item in items:
             self.buckets[item.bucket].append(item)
-        self.uncaptioned, self.latents, self.settings = uncaptioned, latents, settings
+        self.uncaptioned, self.settings = uncaptioned, settings
+        self.latents, self.kit = encoder.latents, encoder.kit
         self._shuffled = functools.lru_cache(2 * len(self.buckets))(self._shuffle)
 
     def _shuffle(self, bucket: Bucket, epoch: int) -> list[Item]:
@@ -87,12 +99,14 @@ class Batches:
         for number in range(replica * each, (replica + 1) * each):
             epoch, place = divmod(first + number, len(self.buckets[bucket]))
             item = self._shuffled(bucket, epoch)[place]
-            dice, latents = random.Random(f"{settings.seed}/{step}/{number}"), load(item.latents)
+            dice, clip = random.Random(f"{settings.seed}/{step}/{number}"), load(item.latents)
             # A VAE that compresses time encodes its first frame apart, so windows start there.
-            start = dice.randint(0, latents.shape[1] - length) if self.latents.in_time == 1 else 0
+            start = (
+                dice.randint(0, clip["value"].shape[1] - length) if self.latents.in_time == 1 else 0
+            )
             text = load(self.uncaptioned if dice.random() < settings.uncaptioned else item.text)
-            window = latents.narrow(1, start, length).clone()
-            windows.append(Window(window, text, dice.gauss(), dice.getrandbits(63)))
+            frames_cut = slice(start, start + length)
+            windows.append(Window.of(clip, frames_cut, text, dice.gauss(), dice.getrandbits(63)))
         return Draw(step, windows, {**cursors, str(bucket): first + each * replicas})
 
     def draws(self, done: int, cursors: Cursors) -> Iterator[Draw]:
@@ -108,4 +122,4 @@ class Batches:
     def split(self, drawn: Draw, device: torch.device) -> list[Batch]:
         size, windows = self.size(drawn.step), drawn.windows
         starts = range(0, len(windows), size)
-        return [to_batch(windows[at : at + size], self.settings, device) for at in starts]
+        return [to_batch(windows[at : at + size], self.kit, self.settings, device) for at in starts]

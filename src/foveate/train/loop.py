@@ -14,8 +14,9 @@ from torch import Tensor
 
 from foveate import ranks
 from foveate.devices import best_device
-from foveate.models import stored, wan
+from foveate.models import stored
 from foveate.models.handle import Handle
+from foveate.models.kits.kit import PATCH
 from foveate.progress import bar, say
 from foveate.runs import Recipe, Settings
 from foveate.sparsity.config import Config
@@ -84,24 +85,24 @@ class Loop:
 
     def _handle(self) -> Handle:
         """For the next step, with the state that the run or the model that it began with has."""
-        settings, step = self.settings, self.progress.step
+        settings, step, base = self.settings, self.progress.step, Path(self.settings.model)
         if step < min(settings.short.steps, settings.steps):
             return self.attach(self.model, Config(dispatch="dense"))
         handle = self.attach(self.model, settings.attention)
         if step > settings.short.steps and self.resumed is not None:
             stored.read_config(self.resumed)
             handle.load_state_dict(stored.read_state(self.resumed))
-        elif self.recipe.base is not None and (Path(settings.model) / stored.NAME).is_file():
-            was, now = stored.read_config(Path(settings.model)), settings.attention
-            if (was.selector, was.rank) == (now.selector, now.rank):
-                handle.load_state_dict(stored.read_state(Path(settings.model)))
+        elif self.recipe.base is not None and (base / stored.NAME).is_file():
+            same_size = stored.read_config(base).rank == settings.attention.rank
+            if same_size:
+                handle._load_stored(base)
         return handle
 
     def finish(self) -> None:
         """Take the steps that are left, and write the model."""
         settings, device = self.settings, best_device()
         corpus, done = self.corpus, self.progress.step
-        batches = Batches(corpus.training, corpus.texts[""], corpus.encoder.latents, settings)
+        batches = Batches(corpus.training, corpus.texts[""], corpus.encoder, settings)
         with ExitStack() as stack:
             if ranks.rank() == 0 and done < settings.steps:
                 self.metrics = stack.enter_context(closing(Metrics(self.run, done)))
@@ -121,7 +122,7 @@ class Loop:
                 advance(self._after(drawn, caught))
         if self.progress.step > done:
             say(str(self.handle.report()))
-        weights.export(self.run, self.model, self.handle, settings)
+        weights.export(self.run, self.model, self.handle, corpus.encoder.kit, settings)
 
     def _after(self, drawn: Draw, caught: list[int]) -> str | None:
         """Whatever is due after a step. Returns a note for the progress bar."""
@@ -161,7 +162,7 @@ class Loop:
             )
         report, before = self.handle.report(), self.before
         calls = [each.sparse_calls + each.dense_calls for each in (report, before)]
-        tokens = math.prod(wan.grid_of(self.model, drawn.windows[0].latents[None]))
+        tokens = drawn.windows[0].latents[0].numel() // PATCH**2
         ran_sparse = report.sparse_calls > before.sparse_calls
         figures: dict[str, Any] = {
             "loss": loss,

@@ -10,7 +10,7 @@ import torch
 
 from foveate import ranks, runs
 from foveate.data.cache import Item, load
-from foveate.data.encoders import Latents
+from foveate.data.encoders import Encoder
 from foveate.data.video import write_video
 from foveate.devices import autocast, best_device
 from foveate.generate.samplers import Sampler
@@ -23,7 +23,7 @@ _SAMPLES = 2
 
 
 def held_out_batches(
-    items: list[Item], latents: Latents, settings: Settings, levels: int
+    items: list[Item], encoder: Encoder, settings: Settings, levels: int
 ) -> Iterator[tuple[Batch, bool]]:
     """This rank's batches, and whether each counts: ranks must take equally many.
 
@@ -32,15 +32,15 @@ def held_out_batches(
     count, (replica, replicas) = len(items) * levels, settings.replica()
     for number in range(replica, math.ceil(count / replicas) * replicas, replicas):
         item = items[number % len(items)]
-        clean = load(item.latents)[:, : latents.shape(*item.bucket)[1]]
+        frames = slice(encoder.latents.shape(*item.bucket)[1])
         normal = NormalDist().inv_cdf((number % count + 0.5) / count)
-        window = Window(clean, load(item.text), normal, number)
-        yield to_batch([window], settings, best_device()), number < count
+        window = Window.of(load(item.latents), frames, load(item.text), normal, number)
+        yield to_batch([window], encoder.kit, settings, best_device()), number < count
 
 
 @torch.no_grad()
 def validation_loss(model: Any, corpus: Corpus, settings: Settings, levels: int = 4) -> float:
-    batches = held_out_batches(corpus.held_out, corpus.encoder.latents, settings, levels)
+    batches = held_out_batches(corpus.held_out, corpus.encoder, settings, levels)
     # Uncompiled, since a few passes would not repay another compilation.
     with torch.compiler.set_stance("force_eager"):
         total = sum(loss_of(model, batch) * counts for batch, counts in batches)
@@ -49,12 +49,13 @@ def validation_loss(model: Any, corpus: Corpus, settings: Settings, levels: int 
 
 def write_samples(run: Path, step: int, model: Any, corpus: Corpus, recipe: Recipe) -> None:
     """Every rank denoises, since each holds a part of the weights. The first one writes."""
-    sampler = Sampler(model, recipe.pipeline, corpus.encoder, recipe)
+    sampler = Sampler({"transformer": model}, corpus.encoder, recipe)
     sampler.embed = lambda caption: load(corpus.texts[caption])
     for number, prompt in enumerate(recipe.settings.log.prompts or corpus.prompts[:_SAMPLES], 1):
+        request = sampler.request(prompt=prompt, seed=number)
         with torch.compiler.set_stance("force_eager"), autocast(sampler.device):
-            latents = sampler.denoise(sampler.request(prompt=prompt, seed=number), "Sampling")
+            latents = sampler.denoise(request, "Sampling")
         if ranks.rank() == 0:
-            video = corpus.encoder.decode(latents)
+            video = sampler.decode(latents, request)
             write_video(run / runs.SAMPLES / f"step-{step}-{number}.mp4", video, sampler.fps)
     corpus.encoder.release()

@@ -9,7 +9,7 @@ from foveate import runs
 from foveate.data.encoders import Builtin, Pretrained
 from foveate.data.tables import read_text
 from foveate.devices import best_device
-from foveate.models import wan_parts
+from foveate.models.kits import kit_for
 from foveate.ops.attention import DEFAULT_KEEP
 from foveate.runs import Model, Recipe, Settings
 from foveate.sparsity.config import PLACEMENT, is_dense
@@ -30,6 +30,10 @@ class Job(NamedTuple):
     settings: Settings
     base: str | None
     pipeline: str | None
+
+    def start(self) -> tuple[str, str]:
+        """Where the transformer that it begins with lies."""
+        return runs.find_model(str(self.base)).place(self.settings.transformer)
 
 
 def read_toml(path: Path) -> Given:
@@ -82,17 +86,20 @@ def _defaults(model: str | Model, tune: str) -> Given:
     attention = {"keep": DEFAULT_KEEP, "selector": "learned", "dispatch": "sparse"}
     if isinstance(model, str):
         return {**PRESETS[model].settings, "attention": attention}
+    kit = kit_for(model.pipeline)
     steps = 200 if tune == "predictors" else 1000
     if model.pipeline is not None and tune != "predictors":
         attention["dispatch"] = "auto"
     if model.recipe is None:
-        found = wan_parts.training_defaults(model.name) | {"learning_rate": _RATES.get(tune, 0.0)}
+        found = kit.training_defaults() | {"learning_rate": _RATES.get(tune, 0.0)}
     else:
         was = model.recipe.settings
-        found = was.model_dump(include={"shift", "spread", "checkpointing", "data"})
+        found = was.model_dump(include={"shift", "spread", "checkpointing", "data", "transformer"})
         found["data"]["cache"] = None
         found["learning_rate"] = 2e-4 if model.pipeline is None else _RATES.get(tune, 0.0)
-    return {**found, "steps": steps, "attention": attention}
+    if kit.boundary is not None or kit.NEEDS_IMAGE:
+        found["log"] = {"sample_every": 0}
+    return {**found, "steps": steps, "attention": attention, "lora": {"targets": kit.LORA_TARGETS}}
 
 
 def new_job(given: Given) -> Job:
@@ -105,6 +112,8 @@ def new_job(given: Given) -> Job:
             raise ValueError(f"{name} is a LoRA; more --steps extend it, or start from its base")
         if settings.encoders is not None:
             raise ValueError("encoders is for presets; a trained model needs its own")
+        if model.recipe is not None and model.recipe.settings.transformer != settings.transformer:
+            raise ValueError(f"{name} trained the other transformer; start from its pipeline")
         job = Job(settings, model.weights, model.pipeline)
     elif settings.tune != "full":
         raise ValueError(f"tune={settings.tune!r} needs a trained model, and {name} is a preset")
@@ -120,10 +129,15 @@ def _check(job: Job) -> None:
         settings.attention.selector != "learned" or is_dense(settings.attention)
     ):
         raise ValueError("tune='predictors' needs selector='learned', and sparse attention")
-    latents = Builtin.latents
-    if job.pipeline is not None:
-        wan_parts.check_trainable(job.pipeline)
-        latents = Pretrained(job.pipeline).latents
+    kit = kit_for(job.pipeline)
+    latents = Builtin.latents if job.pipeline is None else Pretrained(job.pipeline).latents
+    plain = kit.boundary is None and not kit.NEEDS_IMAGE
+    if settings.encoders is not None and not (plain and kit.ADAPTER is Builtin.kit.ADAPTER):
+        raise ValueError("encoders must name a Wan text-to-video pipeline with one transformer")
+    if settings.transformer == 2 and kit.boundary is None:
+        raise ValueError("transformer=2 is for Wan 2.2's models with two; this one has one")
+    if settings.log.sample_every and not plain:
+        raise ValueError("log.sample_every must be 0 for a model with two transformers or an image")
     for frames in (*data.frames, settings.short.frames):
         for size in data.sizes:
             latents.check(frames, *size)

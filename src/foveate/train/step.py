@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from foveate.devices import autocast
-from foveate.models.wan_parts import flow_loss
+from foveate.models.kits import kit_for
+from foveate.models.kits.kit import Example, Kit
 
 
 class Batch(NamedTuple):
-    clean: Tensor
-    noise: Tensor
-    level: Tensor
-    text: Tensor
+    example: Example
+    kit: Kit = kit_for(None)
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -33,8 +32,8 @@ def whole(x: Tensor) -> Tensor:
 
 
 def loss_of(model: nn.Module, batch: Batch) -> Tensor:
-    with autocast(batch.clean.device):
-        return flow_loss(model, *batch)
+    with autocast(batch.example.clean.device):
+        return batch.kit.loss(model, batch.example)
 
 
 def loss_and_gradients(model: nn.Module, batches: Sequence[Batch]) -> Tensor:

@@ -13,8 +13,10 @@ from foveate import ranks, runs
 from foveate.data.cache import load
 from foveate.devices import compute_dtype
 from foveate.files import replacing
-from foveate.models import stored, wan, wan_parts
+from foveate.models import stored
+from foveate.models import weights as files
 from foveate.models.handle import Handle
+from foveate.models.kits.kit import SLOTS, Kit
 from foveate.runs import Lora, Settings
 from foveate.sparsity.config import is_dense
 from foveate.train.corpus import Corpus
@@ -25,7 +27,7 @@ from foveate.train.step import trainable, whole
 
 def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
     """Under torchrun each block is sharded as it arrives, so no GPU ever holds the whole model."""
-    settings, dtype = job.settings, compute_dtype(device)
+    settings, dtype, kit = job.settings, compute_dtype(device), corpus.encoder.kit
     mesh = None
     if ranks.joined() and settings.tune != "predictors":
         mesh = init_device_mesh(device.type, (ranks.count(),))
@@ -40,15 +42,15 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         if job.base is None:
-            widths = corpus.encoder.latents.channels, load(corpus.texts[""]).shape[-1]
-            model = wan_parts.new_transformer(PRESETS[settings.model].config(*widths), place)
+            widths = corpus.encoder.latents.channels, load(corpus.texts[""])["value"].shape[-1]
+            model = files.new_transformer(PRESETS[settings.model].config(*widths), place)
         else:
             full = settings.tune == "full"
-            model = wan_parts.load_transformer(job.base, torch.float32 if full else dtype)
+            model = files.load_transformer(kit, *job.start(), torch.float32 if full else dtype)
             model.requires_grad_(full)
             if settings.tune == "lora":
                 _add_lora(model, settings.lora)
-            for block in wan.blocks(model):
+            for block in kit.ADAPTER.blocks(model):
                 place(block)
     if mesh is None:
         model.to(device)
@@ -57,7 +59,7 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
     if settings.checkpointing:
         model.enable_gradient_checkpointing()
     if settings.compile and device.type == "cuda":
-        wan.compile_blocks(model)
+        files.compile_blocks(kit.ADAPTER.blocks(model))
     return model.train()
 
 
@@ -74,7 +76,7 @@ def _add_lora(model: Any, lora: Lora) -> None:
         weight.data = weight.data.float()
 
 
-def export(run: Path, model: Any, handle: Handle, settings: Settings) -> None:
+def export(run: Path, model: Any, handle: Handle, kit: Kit, settings: Settings) -> None:
     """Write what was trained, and beside it how its attention should run."""
     weights = {}
     for name, weight in trainable(model).items():
@@ -88,12 +90,14 @@ def export(run: Path, model: Any, handle: Handle, settings: Settings) -> None:
             # The model was not trained sparse, so it gets the defaults' protection.
             config = dataclasses.replace(config, dispatch="auto", keep=None, mass=None)
         if not is_dense(config):
-            stored.write(run, config, handle.state_dict())
+            prefix = f"{SLOTS[1]}." * (settings.transformer == 2)
+            state = {prefix * (n != "version") + n: x for n, x in handle.state_dict().items()}
+            stored.write(run, config, state)
         if settings.tune == "full":
             with replacing(run / runs.TRANSFORMER) as draft:
-                wan_parts.save_transformer(model, weights, draft)
+                files.save_transformer(kit, model, weights, draft)
         elif settings.tune == "lora":
             with replacing(run / runs.LORA) as draft:
-                wan_parts.save_lora(model, weights, draft)
+                files.save_lora(kit, model, weights, draft)
 
     ranks.first(write)
