@@ -7,7 +7,8 @@ import socket
 import torch
 
 _CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-_CONTEXT.set_forkserver_preload(["foveate.cli", "foveate.train.trainer", "peft", "pytest"])
+_HEAVY = ["foveate.train.trainer", "diffusers.pipelines.wan.pipeline_wan", "peft", "pytest"]
+_CONTEXT.set_forkserver_preload(["foveate.cli", *_HEAVY])
 
 
 def _run(environment, threads, function, arguments):

@@ -4,7 +4,8 @@
     python tools/reuse_curves.py --show curves.json --plot curves.png
 
 Prompts are numbers of the run's captions. For sparsity alone the dispatcher's table of speeds is
-set aside, as if the model were wide enough for selection at every step to pay.
+set aside, as if the model were wide enough for selection at every step to pay. It is also set
+aside for the rows with a smaller cache.
 """
 
 import argparse
@@ -137,7 +138,9 @@ def all_ways(grid: tuple[int, int, int]) -> dict[tuple[str, str], Way]:
         ("8 bits, part on the host", 0.25),
         ("no extrapolation", 0.2),
     ):
-        ways[_SMALLER, name] = with_foveate(cache_gib=gib, offload_gib=gib * ("host" in name))
+        ways[_SMALLER, name] = with_foveate(
+            dispatch="sparse", reuse=True, cache_gib=gib, offload_gib=gib * ("host" in name)
+        )
     for first, period in ((3, 8), (5, 8), (7, 12), (5, 6), (5, 4), (5, 3)):
         ways["extrapolation", f"{first} first, then every {period}"] = extrapolation(first, period)
     for first, tolerance in ((2, 0.2), (3, 0.06), (3, 0.02)):

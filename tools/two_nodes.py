@@ -1,6 +1,6 @@
-"""Run a Foveate command as a two-node torchrun job on one machine, in two network namespaces.
+"""Run a script as a two-node torchrun job on one machine, in two network namespaces.
 
-    python tools/two_nodes.py --ranks 4 --delay-ms 2 --mbit 100 -- compare RUN
+    python tools/two_nodes.py --ranks 4 --delay-ms 2 --mbit 100 -- -m foveate compare RUN
 
 It needs Linux, root and iproute2. The nodes reach each other and nothing else.
 """
@@ -77,7 +77,7 @@ class Nodes:
         torchrun = (
             f"--nnodes 2 --nproc-per-node {ranks} --max-restarts {restarts} --rdzv-backend c10d "
             f"--rdzv-endpoint {_ADDRESSES[0]}:29400 --rdzv-id job --local-addr {_ADDRESSES[node]} "
-            f"--rdzv-conf is_host={node == 0},keep_alive_interval=2 -m foveate"
+            f"--rdzv-conf is_host={node == 0},keep_alive_interval=2"
         )
         name, python = self.names[node], [sys.executable, "-m", "torch.distributed.run"]
         words = ["ip", "netns", "exec", name, *python, *torchrun.split(), *map(str, command)]

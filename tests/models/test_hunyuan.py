@@ -18,7 +18,7 @@ def transformer(**changes):
     sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "rope_axes_dim": (4, 6, 6)}
     layers = {"num_layers": 1, "num_single_layers": 1, "num_refiner_layers": 1}
     widths = {"text_embed_dim": 8, "pooled_projection_dim": 8, "mlp_ratio": 1.0}
-    return HunyuanVideoTransformer3DModel(**sizes, **layers, **widths, **changes)
+    return HunyuanVideoTransformer3DModel(**sizes | layers | widths | changes)
 
 
 def inputs():

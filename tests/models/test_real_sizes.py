@@ -6,10 +6,12 @@ import torch
 from peft import LoraConfig
 
 import foveate
+from foveate.models import families
 from foveate.ops.dense import fastest_dense
 from tests import oracle
 
 pytestmark = pytest.mark.gpu
+ADAPTERS = {adapter.TRANSFORMER: adapter for adapter in families.ADAPTERS}
 FLOW = diffusers.FlowMatchEulerDiscreteScheduler
 
 
@@ -70,39 +72,38 @@ def test_all_keys_match_with_a_loras_gradients_and_the_defaults_reuse(family):
     model, calls = pipe.transformer.to(torch.bfloat16), []
     pipe.set_progress_bar_config(disable=True)
 
-    def sample(steps):
-        with fastest_dense():
-            return pipe(
-                **request, num_inference_steps=steps, guidance_scale=1, output_type="latent"
-            )
-
     with model.register_forward_pre_hook(
         lambda _, __, given: calls.append(given), with_kwargs=True
     ):
-        sample(1)
-    with foveate.apply(pipe, tolerance="fast") as handle:
-        assert sample(12).frames.isfinite().all()
+        pipe(**request, num_inference_steps=1, guidance_scale=1, output_type="latent")
+    attn, seen = next(iter(ADAPTERS[type(model)].self_attentions(model).values())), []
+    attn.register_forward_hook(lambda _, __, out: seen.append(out[0].detach()))
+
+    # A random model's attention is erratic, so the steps here are small ones.
+    steps = [{**calls[0], "timestep": calls[0]["timestep"] - number} for number in range(7)]
+    with torch.no_grad(), fastest_dense():
+        model(**steps[-1])
+        want = seen[0]
+        with foveate.apply(model) as handle, handle.request():
+            for step in steps:
+                seen.clear()
+                model(**step)
     report = handle.report()
-    assert report.blocks[0].schedule and report.sparse_calls + report.skipped_calls
+    assert report.sparse_calls + report.skipped_calls and oracle.error(seen[0], want) < 0.07
 
     model.requires_grad_(False).enable_gradient_checkpointing()
     targets = ["to_q", "to_k", "to_v"]
     model.add_adapter(LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
-    attn = next(iter(handle._patches[""].modules.values()))
     weights = [getattr(attn, name).lora_B.default.weight for name in targets]
 
     def results():
-        seen = []
-        with (
-            attn.register_forward_hook(lambda _, __, out: seen.append(out[0].detach())),
-            fastest_dense(),
-        ):
+        seen.clear()
+        with fastest_dense():
             (out,) = model(**calls[0])
             return seen[0], out, *torch.autograd.grad(out.float().square().sum(), weights)
 
     want = results()
     with foveate.apply(pipe, keep=0.9999, dispatch="sparse") as handle:
         errors = [oracle.error(x, y) for x, y in zip(results(), want, strict=True)]
-    print(family.__name__, errors, report)
     assert handle.report().backends == ("hopper",) or torch.cuda.get_device_capability() != (9, 0)
-    assert max(errors[:2]) < 0.015 and max(errors[2:]) < 0.05
+    assert max(errors) < 0.015

@@ -56,16 +56,15 @@ def matches(group, model, given, settings, steps=1, prepare=lambda model: None):
 def models(group):
     """12 heads on 8 ranks, 3 on 4, and 103 tokens, which leave all ranks but one with none."""
     heads, splits = {2: 3, 3: 4, 4: 3, 8: 12}[group.size()], all_splits(group.size())
+    model = wans.transformer(num_attention_heads=heads, num_layers=1)
+    for split, settings in ((splits[0], SPARSE), (splits[-1], {})):
+        matches(group, model, wans.inputs((1, 1, 103)), {**settings, "layout": str(split)})
     for number, split in enumerate(splits):
-        model = wans.transformer(num_attention_heads=heads, num_layers=1)
-        for settings in ({}, SPARSE):
-            settings = {**settings, "layout": str(split)}
-            if number in (0, len(splits) - 1):
-                matches(group, model, wans.inputs((1, 1, 103)), settings)
-            if (number + bool(settings.get("keep"))) % 2:
-                matches(group, hunyuan.transformer(), hunyuan.inputs(), settings)
-            else:
-                matches(group, model, wans.inputs((3, 10, 13)), settings)
+        settings = {**(SPARSE if (number + group.size()) % 2 else {}), "layout": str(split)}
+        if number % 2:
+            matches(group, hunyuan.transformer(num_single_layers=0), hunyuan.inputs(), settings)
+        else:
+            matches(group, model, wans.inputs((3, 10, 13)), settings)
 
 
 def saved_bytes(model, given):

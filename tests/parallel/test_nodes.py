@@ -16,6 +16,7 @@ from foveate.train.trainer import train
 from tests.train.test_trainer import on_cpu
 from tools.two_nodes import two_nodes
 
+FOVEATE = "-m", "foveate"
 CONFIG = """
 steps = 40
 compile = false
@@ -49,7 +50,19 @@ def nodes():
 def test_two_nodes_train_survive_the_loss_of_one_and_generate(nodes, clips, tmp_path):
     (config := tmp_path / "run.toml").write_text(CONFIG)
     run, log = tmp_path / "run", tmp_path / "log"
-    command = ["train", clips, "--out", run, "--config", config, "--context", 2, "--timeout", 120]
+    command = [
+        *FOVEATE,
+        "train",
+        clips,
+        "--out",
+        run,
+        "--config",
+        config,
+        "--context",
+        2,
+        "--timeout",
+        120,
+    ]
     with log.open("w") as file:
         options = {"stdout": file, "stderr": file}
         first, lost = (nodes.start(node, 1, command, 3, **options) for node in (0, 1))
@@ -64,7 +77,17 @@ def test_two_nodes_train_survive_the_loss_of_one_and_generate(nodes, clips, tmp_
         assert "Error: another rank has failed" in log.read_text()
         assert f"{run} is at step" in log.read_text()
 
-        command = ["generate", run, "--prompt", "red", "--steps", 2, "--out", tmp_path / "a.mp4"]
+        command = [
+            *FOVEATE,
+            "generate",
+            run,
+            "--prompt",
+            "red",
+            "--steps",
+            2,
+            "--out",
+            tmp_path / "a.mp4",
+        ]
         started = [nodes.start(node, 1, command, **options) for node in (0, 1)]
         assert [each.wait(200) for each in started] == [0, 0], log.read_text()
     sent = log.read_text().split("This rank sent ")[-1].split()

@@ -34,6 +34,7 @@ def test_a_lora_gives_the_same_video_here_and_in_plain_diffusers(saved, clips, t
     with sampler.accelerated(sampler.attention) as handle:
         got = sampler(request)
     assert got.shape == (9, 48, 80, 3) and handle.report().dense_calls
+    assert len(sampler.encoder.decode(sampler.denoise(request).bfloat16())) >= 9
     if torch.cuda.is_available():
         return  # in 16 bits, which the comparison below would not survive
 

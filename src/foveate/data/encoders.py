@@ -107,7 +107,7 @@ class Pretrained(Encoder):
             (f.name, f.stat()) for part in parts for f in sorted(Path(self.name).glob(f"{part}/*"))
         ]
         marks = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
-        facts = self.kit.PIPELINE.__name__, self.kit.vae_config[1], marks
+        facts = self.kit.PIPELINE, self.kit.vae_config[1], marks
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @cached_property

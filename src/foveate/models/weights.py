@@ -52,7 +52,7 @@ def save_transformer(kit: Kit, model: Any, weights: dict[str, Tensor], folder: P
 def save_lora(kit: Kit, model: Any, weights: dict[str, Tensor], file: Path) -> None:
     from peft import get_peft_model_state_dict
 
-    kit.PIPELINE.save_lora_weights(
+    kit.pipeline_class.save_lora_weights(
         file.parent,
         get_peft_model_state_dict(model, weights, save_embedding_layers=False),
         weight_name=file.name,

@@ -1,5 +1,7 @@
 """What the commands need of a model family beyond its attention: its parts and its objective."""
 
+from diffusers import DiffusionPipeline
+
 from foveate.models.kits.cogvideox import CogVideoXKit
 from foveate.models.kits.hunyuan import HunyuanKit
 from foveate.models.kits.kit import Kit
@@ -13,9 +15,9 @@ def kit_for(name: str | None, image: bool = False) -> Kit:
 
     With `image` the video is to start from one, which some text-to-video models allow too.
     """
-    config = {"_class_name": WanKit.PIPELINE.__name__}
-    config = config if name is None else WanKit.PIPELINE.load_config(name)
-    known = {kit.PIPELINE.__name__: kit for kit in _KITS}
+    config = {"_class_name": WanKit.PIPELINE}
+    config = config if name is None else DiffusionPipeline.load_config(name)
+    known = {kit.PIPELINE: kit for kit in _KITS}
     if (kind := config.get("_class_name")) not in known:
         raise ValueError(
             f"{name} is a {kind}; the commands take Foveate runs and {', '.join(known)}. "

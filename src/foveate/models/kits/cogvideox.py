@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler, CogVideoXPipeline
+from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
@@ -15,7 +15,7 @@ from foveate.models.kits.kit import Ask, Example, Kit, Tensors
 
 class CogVideoXKit(Kit):
     ADAPTER = cogvideox
-    PIPELINE = CogVideoXPipeline
+    PIPELINE = "CogVideoXPipeline"
     VAE = AutoencoderKLCogVideoX
     FPS = 8
     SAMPLING = 50, 6.0
@@ -78,7 +78,7 @@ class CogVideoXKit(Kit):
             noise = torch.cat([noise[:, -1:].flip(2, 3, 4).expand_as(clean[:, :missing]), noise], 1)
         timestep, rotary = (example.level * cogvideox.TIMESTEPS).long().clamp(max=999), None
         if config.use_rotary_positional_embeddings:
-            bare = self._scaled(CogVideoXPipeline(None, None, None, transformer, scheduler))
+            bare = self._scaled(self.pipeline_class(None, None, None, transformer, scheduler))
             sides = (side * bare.vae_scale_factor_spatial for side in clean.shape[3:])
             rotary = bare._prepare_rotary_positional_embeddings(
                 *sides, clean.shape[1], clean.device

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from diffusers import AutoencoderKLHunyuanVideo, HunyuanVideoPipeline
+from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
@@ -13,7 +13,7 @@ from foveate.models.kits.kit import Ask, Example, Kit, Tensors
 
 class HunyuanKit(Kit):
     ADAPTER = hunyuan
-    PIPELINE = HunyuanVideoPipeline
+    PIPELINE = "HunyuanVideoPipeline"
     VAE = AutoencoderKLHunyuanVideo
     VIDEO = 129, 720, 1280
     FPS = 24

@@ -1,5 +1,6 @@
 """What all families share."""
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,12 +8,14 @@ from functools import cached_property
 from types import MappingProxyType, ModuleType
 from typing import Any, ClassVar, NamedTuple
 
+import diffusers
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
 PATCH = 2
 SLOTS = "transformer", "transformer_2"
+_NO_PARTS = {"self", "scheduler", "boundary_ratio", "expand_timesteps"}  # or always loaded
 Tensors = Mapping[str, Tensor]
 """A caption's or a clip's encoding: its `value`, and whatever else the family needs."""
 
@@ -56,6 +59,7 @@ class Kit(ABC):
     """For the pipeline `name`, whose `config` is its model_index.json.
 
     Attributes:
+        PIPELINE: its class in diffusers, by name, since importing one loads its text encoders.
         VIDEO: the usual frames, height and width.
         SAMPLING: the usual steps and guidance.
         SIZES, LENGTHS: training's buckets. Each size also comes at a half and a quarter.
@@ -63,7 +67,7 @@ class Kit(ABC):
     """
 
     ADAPTER: ModuleType
-    PIPELINE: ClassVar[Any]
+    PIPELINE: ClassVar[str]
     VAE: ClassVar[Any]
     VIDEO: ClassVar[tuple[int, int, int]]
     FPS: ClassVar[int]
@@ -79,6 +83,10 @@ class Kit(ABC):
         self.name, self.config = name, config
         self.boundary: float | None = config.get("boundary_ratio")
         """The noise level below which a second transformer takes over."""
+
+    @property
+    def pipeline_class(self) -> Any:
+        return getattr(diffusers, self.PIPELINE)
 
     @cached_property
     def vae_config(self) -> tuple[dict[str, Any], str | None]:
@@ -108,16 +116,16 @@ class Kit(ABC):
         return (latents - mean) / deviation
 
     def decode(self, vae: Any, latents: Tensor) -> Tensor:
-        mean, deviation = self.statistics(vae, latents.float())
+        mean, deviation = self.statistics(vae, latents := latents.float())
         return vae.decode((latents * deviation + mean)[None]).sample[0].permute(1, 2, 3, 0)
 
     def load_pipeline(self, wanted: tuple[str, ...], dtype: torch.dtype, **given: Any) -> Any:
         """With its scheduler, the `wanted` components and the `given` ones, and no others."""
-        parts = (name for name, entry in self.config.items() if isinstance(entry, (list, tuple)))
-        takes = self.PIPELINE._get_signature_keys(self.PIPELINE)
-        absent = {*parts, *takes[0]} & {*takes[0], *takes[1]}
-        given = dict.fromkeys(absent - {"scheduler", *wanted}) | given
-        return self.PIPELINE.from_pretrained(self.name, **given, dtype=dtype, use_safetensors=True)
+        parts = inspect.signature(self.pipeline_class.__init__).parameters.keys() - _NO_PARTS
+        given = dict.fromkeys(parts - set(wanted)) | given
+        return self.pipeline_class.from_pretrained(
+            self.name, **given, dtype=dtype, use_safetensors=True
+        )
 
     def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
         """The pipeline around `transformers`, without the parts that encode and decode."""

@@ -4,12 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from diffusers import (
-    AutoencoderKLWan,
-    FlowMatchEulerDiscreteScheduler,
-    WanImageToVideoPipeline,
-    WanPipeline,
-)
+from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 from torch.nn.functional import mse_loss, pad
 
@@ -21,7 +16,7 @@ _TEXT_TOKENS = 512
 
 class WanKit(Kit):
     ADAPTER = wan
-    PIPELINE = WanPipeline
+    PIPELINE = "WanPipeline"
     VAE = AutoencoderKLWan
     VIDEO = 81, 480, 832
     FPS = 16
@@ -39,7 +34,7 @@ class WanKit(Kit):
     def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
         if self.name is None:
             scheduler = FlowMatchEulerDiscreteScheduler(shift=5.0)
-            return WanPipeline(None, None, None, scheduler, **transformers)
+            return self.pipeline_class(None, None, None, scheduler, **transformers)
         return super().denoiser(transformers, dtype)
 
     def embed(self, pipeline: Any, caption: str) -> Tensors:
@@ -72,7 +67,8 @@ class WanKit(Kit):
 
 
 class WanImageKit(WanKit):
-    PIPELINE, NEEDS_IMAGE = WanImageToVideoPipeline, True
+    PIPELINE = "WanImageToVideoPipeline"
+    NEEDS_IMAGE = True
     IMAGE_PARTS = "image_encoder", "image_processor"
 
     def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
