@@ -43,7 +43,7 @@ class Short(Section):
 class Lora(Section):
     rank: Annotated[int, Field(ge=1, le=4096)] = 32
     alpha: Positive | None = None
-    targets: Annotated[tuple[str, ...], Field(min_length=1)] = Builtin.kit.LORA_TARGETS
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] = Builtin.kit.lora_targets()
 
 
 class Log(Section):

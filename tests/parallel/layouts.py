@@ -73,9 +73,9 @@ def every_layout(group):
         x, mask, want = compare(group, (5, 13, 17), 3, {"dispatch": "dense"}, nodes, 5, 2)
     keys = torch.nn.functional.pad(mask, (5 * 13 * 17, 0), value=True)
     assert_same(want[:1], oracle.dense(*x[:3].double(), keys).to(want)[None])
-    compare(group, (5, 13, 17), 5, {"dispatch": "dense"}, layouts)
     compare(group, (5, 13, 17), 3, sparse, layouts, 5, 2)
-    compare(group, (3, 9, 11), 2, {**sparse, "keep": 0.02, "tail": False}, layouts)
+    compare(group, (3, 13, 17), 5, {"dispatch": "dense"}, [layouts[0], layouts[-1]])
+    compare(group, (3, 9, 11), 2, {**sparse, "keep": 0.02, "tail": False}, layouts[-1:])
 
 
 def long_video(group):

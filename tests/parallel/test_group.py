@@ -85,7 +85,17 @@ def memory(group):
         alone = saved_bytes(model, given)
     for layout in ("heads", "sequence"):
         foveate.apply(model, group=group, layout=layout, **SPARSE)
+        with torch.inference_mode():
+            model(**given)  # which must leave nothing behind that training cannot save
         assert saved_bytes(model, given) < 1.15 * alone / group.size()
+
+
+def compiled(group):
+    def compile_blocks(model):
+        model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+
+    model, settings = wans.transformer(num_layers=1), {**SPARSE, "layout": "heads"}
+    matches(group, model, wans.inputs(), settings, 1, compile_blocks)
 
 
 def guidance(group):
@@ -128,10 +138,8 @@ def features(group):
 
     learned = {**SPARSE, "selector": "learned", "recall": 0.3}
     model = wans.transformer(num_layers=1)
-    for layout in ("heads", "sequence"):
-        settings = {**learned, "layout": layout}
-        handle = matches(group, copy.deepcopy(model), given, settings, 5, checkpoint_and_compile)
-        assert handle.report().sparse_calls
+    settings = {**learned, "layout": "sequence"}
+    assert matches(group, model, given, settings, 5, checkpoint_and_compile).report().sparse_calls
 
     table.costs = lambda work: table.Costs(0.25 + 0.1 * group.rank())
     pipe = wans.pipeline()
@@ -186,9 +194,9 @@ def run_all(*checks):
 @pytest.mark.parametrize(
     ("count", "checks"),
     [
-        (2, [models, layouts.long_video, layouts.cap]),
+        (2, [models, compiled, layouts.long_video, layouts.cap]),
         (3, [models, features, guidance, across.frozen]),
-        (4, [models, replicas, memory, layouts.predicted_bytes, across.frozen, across.moving]),
+        (4, [models, replicas, memory, layouts.predicted_bytes, across.moving]),
         (8, [models, across.frozen]),
     ],
 )

@@ -19,12 +19,13 @@ def frozen(group):
     count = group.size()
     exact = 0.012 if torch.cuda.is_available() else 1e-5
     cases = [("sequence", SPARSE, 5), ("sequence", DENSE, 0), ("heads", SPARSE, 5)]
-    cases += [("heads:2", SPARSE, 0)] * (count % 2 == 0)
+    if count % 2 == 0:
+        cases[1:] = [("heads:2", DENSE, 0), ("heads:2", SPARSE, 5)]
     with cluster_file(ranks_per_node=1 + (count == 8)) as file:
         for seed, (layout, settings, text) in enumerate(cases):
             x, mask = inputs_for(GRID, 3, text)
             where = {"group": group, "layout": layout, "cluster": file}
-            error, report, *_ = worst_error(x, GRID, mask, seed, steps=9, **where, **settings)
+            error, report, *_ = worst_error(x, GRID, mask, seed, steps=8, **where, **settings)
             assert error < exact and report.sparse_calls, (layout, settings, error)
             assert layout == "heads" or report.blocks[0].groups[1]
 
@@ -33,7 +34,9 @@ def frozen(group):
             return Storage(needs.itemsize, branches, True, True, blocks, blocks)
 
         course.plan_storage, where["layout"] = halving, "sequence"
-        error, report, storage, _ = worst_error(x, GRID, mask, 5, late=4, **where, **SPARSE)
+        error, report, storage, _ = worst_error(
+            x, GRID, mask, 5, late=4, steps=9, **where, **SPARSE
+        )
         course.plan_storage = plan_storage
         assert error < exact and storage.band == 2 and "merged by 2" in report.cache
 

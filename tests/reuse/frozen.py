@@ -1,5 +1,6 @@
 """Attention of fixed q, k and v through a request, under plans drawn at random."""
 
+import gc
 import random
 from contextlib import contextmanager
 from unittest import mock
@@ -7,8 +8,15 @@ from unittest import mock
 import torch
 
 import foveate
+from foveate.reuse.cache import Held
 from foveate.reuse.planner import Action, Decision, Track
 from tests import oracle
+
+
+def held_bytes():
+    """On the device, in all caches that are alive."""
+    stashes = [s for each in gc.get_objects() if type(each) is Held for s in each._stashes]
+    return sum(stash._held.nbytes for stash in stashes if stash._held is not None)
 
 
 @contextmanager
@@ -59,5 +67,5 @@ def worst_error(x, grid, mask, seed, late=None, steps=12, **settings):
                 got = step(module, branches[branch], grid, mask, 1 - number / steps, branch)
                 errors.append(oracle.error(got, wanted[branch]))
         course = handle._patches[""].engine.requests._course
-        held = sum(e.nbytes for branch in course.branches for e in branch.entries.values())
+        held = held_bytes()
     return max(errors), handle.report(), course.storage, held

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,15 +8,11 @@ from foveate.reuse.cache import Form, Held
 from foveate.reuse.storage import Needs, plan_storage
 from tests import oracle, wans
 from tests.parallel.layouts import inputs_for
-from tests.reuse.frozen import step, worst_error
+from tests.reuse.frozen import held_bytes, step, worst_error
 
 ON = {"reuse": True, "dispatch": "sparse", "keep": 0.3}
 LOOSE = {**ON, "tolerance": 0.4}  # a random model's attention is erratic
 EXACT = 0.012 if torch.cuda.is_available() else 1e-5
-
-
-def held_now():
-    return [each for each in gc.get_objects() if type(each) is Held]
 
 
 @settings(max_examples=6)
@@ -43,6 +37,19 @@ def test_the_cache_keeps_to_its_budget_and_errs_little_in_fewer_bits():
     assert (
         report.blocks[0].dense_calls["no room in the cache"] and "no block's fits" in report.cache
     )
+
+
+def test_a_branch_that_is_replaced_counts_against_the_budget():
+    grid, most = (2, 16, 32), 0
+    x, _ = inputs_for(grid, 2)
+    module, budget = foveate.VideoAttention(1, 2, x.shape[-1]), 4.9 * x[0].nbytes
+    options = {"cache_gib": budget / 2**30, "offload_gib": 0}
+    with foveate.apply(module, **ON, **options) as handle, handle.request():
+        for number, branches in enumerate(["a", "a", "a", "a", "ab", "cb", "cb"]):
+            for branch in branches:
+                step(module, x, grid, None, 1 - number / 9, branch)
+                most = max(most, held_bytes())
+    assert 0 < most <= budget
 
 
 @pytest.mark.gpu
@@ -124,7 +131,7 @@ def test_no_request_depends_on_an_earlier_one():
     wans.sample(pipe, (2, 4, 5), steps=14)
     with pytest.raises(ZeroDivisionError):
         wans.sample(pipe, steps=14, seed=1, **stop_at(6, lambda _: 1 / 0))
-    assert not held_now()
+    assert not held_bytes()
     assert torch.equal(wans.sample(pipe, steps=14), want)
 
 
@@ -159,7 +166,7 @@ def test_the_cache_is_freed_for_the_second_transformer_and_before_decoding():
     handle = foveate.apply(pipe, **LOOSE)
 
     def count_once(*_):
-        counts.append(len(held_now()))
+        counts.append(held_bytes())
         hooks.pop(0).remove()
 
     watched = pipe.transformer_2.blocks[0], pipe.vae.decoder

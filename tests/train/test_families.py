@@ -1,7 +1,9 @@
 """Each family's LoRA, objective and video, beside its own pipeline in plain diffusers."""
 
+import numpy
 import pytest
 import torch
+from diffusers import WanPipeline
 
 from foveate.data.encoders import Pretrained
 from foveate.generate.samplers import load_sampler
@@ -26,7 +28,7 @@ def test_a_lora_gives_the_same_video_here_and_in_plain_diffusers(saved, clips, t
     (pipe, folder), run = saved, tmp_path / "run"
     second = getattr(pipe, "transformer_2", None) is not None
     given = {"model": str(folder), "tune": "lora", "steps": 2, "learning_rate": 0.05}
-    train(clips, run, merged(SETTINGS, SMALL, given, {"transformer": 1 + second}))
+    train(clips, run, merged(SETTINGS, SMALL, given, {"transformer": 1 + second, "compile": True}))
     IMAGE.save(image := tmp_path / "first.png")
     sampler = load_sampler(str(run))
     options = {"image": str(image)} if takes_image(pipe) else {}
@@ -55,8 +57,7 @@ def test_training_calls_the_model_as_the_pipeline_does_and_the_target_denoises(s
     hook = model.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
     sample(pipe, steps=8, guidance_scale=1)
     theirs, family = calls[1][1], type(encoder.kit).__name__
-    video = torch.tensor(list(IMAGE.tobytes()), dtype=torch.uint8).view(1, 48, 80, 3)
-    video = video.expand(SIZE["num_frames"], -1, -1, -1)
+    video = torch.from_numpy(numpy.array(IMAGE)).expand(SIZE["num_frames"], -1, -1, -1)
     clean, text = encoder.encode(video)[None], dict(encoder.embed("red cat"))
     extra = {name: x[None] for name, x in {**text, **encoder.conditions(video)}.items()}
     level = (theirs["timestep"].max()[None] + 0.5 * (family == "CogVideoXKit")) / 1000
@@ -105,7 +106,18 @@ def test_each_of_two_transformers_gets_its_own_noise_levels(tmp_path):
         assert float(levels.median()) == pytest.approx(float(own.median()), abs=0.01)
 
 
-def test_a_request_that_does_not_suit_the_family_is_named(saved, tmp_path):
+def test_a_model_for_text_and_images_takes_either(tmp_path):
+    WanPipeline(**families.wan_parts(), expand_timesteps=True).save_pretrained(tmp_path)
+    IMAGE.save(image := tmp_path / "first.png")
+    size, found = {"frames": 5, "height": 48, "width": 80, "steps": 1}, []
+    for options in ({}, {"image": str(image)}):
+        sampler = load_sampler(str(tmp_path), image=bool(options))
+        found.append(sampler.denoise(sampler.request(**size, **options))[:, :1])
+    first = sampler.encoder.encode(torch.from_numpy(numpy.array(IMAGE))[None])
+    assert [torch.allclose(x, first, atol=0.01) for x in found] == [False, True]
+
+
+def test_a_request_that_does_not_suit_the_family_is_named(saved):
     pipe, folder = saved
     if takes_image(pipe):
         for change, cause in (({}, "give --image"), ({"image": __file__}, "cannot be read")):

@@ -17,7 +17,7 @@ def plan(
     ] = "Wan-14B",
     tokens: Annotated[int, Option(min=1, max=10**8, help="Of the video.")] = 75_600,
     ranks: Annotated[
-        list[int] | None, Option(min=1, max=4096, help="GPUs that share it; may be repeated. 8.")
+        list[int] | None, Option(min=1, max=512, help="GPUs that share it; may be repeated. 8.")
     ] = None,
     train: Annotated[bool, Option("--train/--generate", help="The kind of step.")] = False,
     keep: Annotated[float | None, Option(help="Share of keys; a run's own, or 0.1.")] = None,

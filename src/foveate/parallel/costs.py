@@ -190,13 +190,6 @@ def fixed_seconds(job: Job, block: Block, split: Split) -> float:
     return float((job.forwards + job.backward) * (2 * exchange + rounds) / 1000)
 
 
-def seconds(job: Job, block: Block, split: Split, owned: Owned) -> float:
-    """Of the slowest rank."""
-    each = head_seconds(job, block, split)
-    busiest = max(sum(each[head] for head in heads) for heads in owned)
-    return busiest + fixed_seconds(job, block, split)
-
-
 def head_memory(job: Job, block: Block, split: Split) -> float:
     """The bytes that a rank holds for each of its heads while the block attends."""
     tokens = _geometry(job, split).tokens.max() + job.text

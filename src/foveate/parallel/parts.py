@@ -60,12 +60,14 @@ class Parts(NamedTuple):
         return torch.cat(runs).to(device, torch.int32)
 
     @_cached
+    @torch.inference_mode(False)  # a later pass may save it for its backward pass
     def raster(self, part: int, device: torch.device) -> Tensor:
         """The raster index of each row of a part."""
         found = self._order()[self.positions(part, _CPU)]
         return (found if len(found) else found.new_zeros(1)).to(device)
 
     @_cached
+    @torch.inference_mode(False)
     def places(self, device: torch.device) -> Tensor:
         """For each raster index, its token's place when all parts are laid end to end."""
         positions = torch.cat([self.positions(part, _CPU) for part in range(len(self.runs))])

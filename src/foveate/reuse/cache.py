@@ -41,7 +41,7 @@ class Held:
 
     def __init__(self, x: Tensor, form: Form) -> None:
         parts = _coded(x, form.itemsize)
-        self.dtype, self.nbytes = x.dtype, sum(part.nbytes for part in parts)
+        self.dtype = x.dtype
         self._stashes = [Stash(form.offload, None) for _ in parts]
         for stash, part in zip(self._stashes, parts, strict=True):
             stash.put(part)
@@ -95,25 +95,18 @@ class Entry:
     residual: Residual | None = None
     groups: dict[tuple[int, ...], Group] = field(default_factory=dict)
 
-    def _held(self, action: Action | None = None, due: tuple[int, ...] = ()) -> list[Held]:
-        """What `action` reads, or else everything."""
-        held = [each.whole for each in self.outputs] if action in (None, Action.SKIP) else []
-        if action in (None, Action.FRESH):
-            held += self.residual[:2] if self.residual else ()
-            held += (
-                x for band, each in self.groups.items() if band[0] not in due for x in each[:2]
-            )
-        return held
-
-    @property
-    def nbytes(self) -> int:
-        return sum(held.nbytes for held in self._held())
-
     def clear(self) -> None:
         self.latest, self.outputs, self.residual, self.groups = None, [], None, {}
 
     def prefetch(self, action: Action, due: tuple[int, ...]) -> None:
-        for held in self._held(action, due):
+        """Start to fetch what `action` reads."""
+        needed = [each.whole for each in self.outputs] if action == Action.SKIP else []
+        if action == Action.FRESH:
+            needed += self.residual[:2] if self.residual else ()
+            needed += (
+                x for band, each in self.groups.items() if band[0] not in due for x in each[:2]
+            )
+        for held in needed:
             held.prefetch()
 
     def shrink(self, form: Form, bands: Bands, outputs: bool) -> None:

@@ -25,6 +25,7 @@ from foveate.sparsity.config import allowed_error
 from foveate.sparsity.dispatcher import Dispatcher, Pass
 from foveate.sparsity.probe import probe
 from foveate.sparsity.profiler import STRETCHES
+from foveate.sparsity.report import Tally
 from foveate.sparsity.site import Sight, Site
 from foveate.sparsity.visit import Visit
 
@@ -71,6 +72,7 @@ class Course:
         self.storage: Storage | None = None
         self.note: str | None = None
         self.branches: list[_Branch] = []
+        self._branch: _Branch  # of the present pass
         self._most_branches = 0
         self._squares: Tensor | None = None
         self._orders: dict[float, Tensor] = {}
@@ -85,9 +87,8 @@ class Course:
         if branch is None or branch not in self.branches:
             self.branches.append(branch := _Branch(copied(conditions), self.step))
         branch.step, self._branch = self.step, branch
-        self._most_branches = max(
-            self._most_branches, sum(b.step == self.step for b in self.branches)
-        )
+        # A branch whose prompt has just changed keeps its cache to the end of the step.
+        self._most_branches = max(self._most_branches, len(self.branches))
 
         learner, config = self.dispatcher.learner, self.dispatcher.config
         layouts = functools.cache(now.layout)
@@ -145,10 +146,9 @@ class Course:
         if self.context is not None:
             tokens, heads = self.context.largest_share()
         lanes, text = now.batch * heads, 0 if now.text_mask is None else now.text_mask.shape[1]
-        # A part's keys are padded to whole groups, and there are no more parts than groups.
-        words = min(2 * keys, keys + GROUP * (self.context.wire.count if self.context else 1))
-        bits = self.sparse * lanes * -(-tokens // GROUP) * max(words, GROUP) // 8
-        needs = Needs(lanes, tokens + text, self.dispatcher.head_dim, now.dtype.itemsize, bits, far)
+        selection = self.sparse * lanes * -(-tokens // GROUP) * -(-keys // GROUP) * GROUP // 8
+        sizes = self.dispatcher.head_dim, now.dtype.itemsize
+        needs = Needs(lanes, tokens + text, *sizes, selection, far)
         storage = plan_storage(needs, len(self.tracks), self._most_branches, *self.budget)
         if self.storage is not None and storage != self.storage:
             for branch in self.branches:
@@ -208,7 +208,7 @@ class Course:
             self.decisions.append(track.decide(options[block], self.interval, allowed))
             tally.schedule += self.decisions[-1].action
 
-    def _count(self, visit: Reusing, tally: Any, tokens: int, far: int) -> None:
+    def _count(self, visit: Reusing, tally: Tally, tokens: int, far: int) -> None:
         action, sparse = visit.decision.action, visit.keep is not None
         reached = (1 + len(visit.decision.due)) / (1 + far)
         tally.work += min(1, PROBES / tokens)

@@ -99,7 +99,12 @@ def _defaults(model: str | Model, tune: str) -> Given:
         found["learning_rate"] = 2e-4 if model.pipeline is None else _RATES.get(tune, 0.0)
     if kit.boundary is not None or kit.NEEDS_IMAGE:
         found["log"] = {"sample_every": 0}
-    return {**found, "steps": steps, "attention": attention, "lora": {"targets": kit.LORA_TARGETS}}
+    return {
+        **found,
+        "steps": steps,
+        "attention": attention,
+        "lora": {"targets": kit.lora_targets()},
+    }
 
 
 def new_job(given: Given) -> Job:

@@ -74,7 +74,6 @@ class Kit(ABC):
     SAMPLING: ClassVar[tuple[int, float]]
     SIZES: ClassVar[tuple[tuple[int, int], ...]] = (480, 832), (832, 480), (624, 624)
     LENGTHS: ClassVar[tuple[int, ...]] = 5, 17, 33, 49, 81
-    LORA_TARGETS: ClassVar[tuple[str, ...]] = "to_q", "to_k", "to_v", "to_out.0"
     TEXT_PARTS: ClassVar[tuple[str, ...]] = "text_encoder", "tokenizer"
     NEEDS_IMAGE: ClassVar[bool] = False
     TAKES_NEGATIVE: ClassVar[bool] = True
@@ -96,6 +95,9 @@ class Kit(ABC):
     @abstractmethod
     def latent_space(self) -> tuple[int, int, int]:
         """Channels, and the compression in time and in space."""
+
+    def lora_targets(self) -> tuple[str, ...]:
+        return "to_q", "to_k", "to_v", "to_out.0"
 
     def usual_video(self) -> tuple[int, int, int]:
         return self.VIDEO

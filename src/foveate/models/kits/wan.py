@@ -21,7 +21,14 @@ class WanKit(Kit):
     VIDEO = 81, 480, 832
     FPS = 16
     SAMPLING = 50, 5.0
-    LORA_TARGETS = (*Kit.LORA_TARGETS, "ffn.net.0.proj", "ffn.net.2")
+
+    @property
+    def has_image_encoder(self) -> bool:
+        return (self.config.get("image_encoder") or [None])[0] is not None
+
+    def lora_targets(self) -> tuple[str, ...]:
+        of_images = ("add_k_proj", "add_v_proj") * self.has_image_encoder
+        return *super().lora_targets(), "ffn.net.0.proj", "ffn.net.2", *of_images
 
     def latent_space(self) -> tuple[int, int, int]:
         get = self.vae_config[0].get
@@ -84,7 +91,7 @@ class WanImageKit(WanKit):
         mask = latents.new_zeros(self.latent_space()[1], *latents.shape[1:])
         mask[:, 0] = 1
         found = {"condition": torch.cat([mask, latents])}
-        if (self.config.get("image_encoder") or [None])[0] is not None:
+        if self.has_image_encoder:
             found["image"] = encoder.part(self.IMAGE_PARTS).encode_image(video[0].numpy())[0]
         return found
 
