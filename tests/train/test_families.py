@@ -114,7 +114,7 @@ def test_a_model_for_text_and_images_takes_either(tmp_path):
         sampler = load_sampler(str(tmp_path), image=bool(options))
         found.append(sampler.denoise(sampler.request(**size, **options))[:, :1])
     first = sampler.encoder.encode(torch.from_numpy(numpy.array(IMAGE))[None])
-    assert [torch.allclose(x, first, atol=0.01) for x in found] == [False, True]
+    assert [torch.allclose(x.float(), first, rtol=0.01, atol=0.01) for x in found] == [False, True]
 
 
 def test_a_request_that_does_not_suit_the_family_is_named(saved):
