@@ -158,7 +158,12 @@ def find_model(name: str) -> Model:
     if not path.exists() and not hub_id:
         raise FileNotFoundError(f"{name} does not exist, and is not a hub id")
     name = str(path.resolve()) if path.exists() else name
-    kit_for(name)
+    try:
+        kit_for(name)
+    except OSError as error:
+        raise OSError(
+            f"cannot load {name}; check its name, your access and the network. {error}"
+        ) from None
     return Model(name, name, name)
 
 

@@ -72,6 +72,12 @@ def test_generate_writes_the_size_asked_for(foveate, run, tmp_path):
     assert len(read_video(tmp_path / "new/a.mp4", 99, 32, 48)) == 5
 
 
+def test_a_video_too_large_for_memory_is_refused_at_once(foveate, run):
+    size = ["--frames", 1024, "--height", 16384, "--width", 16384]
+    message, _ = foveate("generate", run, "--prompt", "red", "--out", "a.mp4", *size)
+    assert "3,072 GiB" in message and "\n" not in message
+
+
 def command(*arguments):
     sys.argv = ["foveate", *map(str, arguments)]
     cli.main()
@@ -149,7 +155,7 @@ def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):
         ("generate absent --prompt p --out a.mp4", "absent does not exist"),
         ("generate . --prompt p --out a.mp4", "neither a run.json"),
         ("generate . --prompt p --out a.gif", "must name an .mp4"),
-        ("generate no-such/model --prompt p --out a.mp4", "no-such/model"),
+        ("generate no-such/model --prompt p --out a.mp4", "cannot load no-such/model"),
         ("compare . --prompts absent.txt", "absent.txt does not exist"),
         ("report absent", "is not a run"),
         ("report . --query 1,2", "must look like"),

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 
 import typer
 
@@ -31,6 +32,8 @@ def main() -> None:
     """Run the command. What a user can mend ends in one line, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # captions outrun narrow encodings
+    # diffusers passes it, so a user can do nothing about it.
+    warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")
     try:
         app()
     except (OSError, ValueError, ImportError, ArithmeticError, MemoryError) as error:

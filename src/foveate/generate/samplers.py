@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,12 @@ class Request:
     steps: int
     guidance: float
     seed: int = 0
+
+
+def _host_bytes() -> float:
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _read_image(request: Request) -> Image.Image | None:
@@ -98,6 +105,11 @@ class Sampler:
         if not (math.isfinite(request.guidance) and request.guidance >= 1):
             raise ValueError(f"guidance must be 1 (off) or more, not {request.guidance}")
         self.encoder.latents.check(request.frames, request.height, request.width)
+        if (size := 12 * request.frames * request.height * request.width) > _host_bytes():
+            raise MemoryError(
+                f"the video alone would take {size / 2**30:,.0f} GiB, more than this machine has; "
+                "try fewer frames or a smaller size"
+            )
         if request.negative_prompt and not kit.TAKES_NEGATIVE:
             raise ValueError("this model's guidance is built in, so it takes no negative prompt")
         if _read_image(request) is None and kit.NEEDS_IMAGE:
