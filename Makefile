@@ -25,7 +25,7 @@ test-every-card: $(VENV)/oldest
 	$(OLDEST) $(COMPILING) -k triton -m ""
 
 test-nodes: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m "" tests/parallel/test_nodes.py
+	$(BIN)/pytest -q -m "" tests/distributed/test_nodes.py
 
 test-package: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m "" tests/test_package.py

@@ -16,11 +16,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-
-
 def pytest_runtest_setup(item):
     needs_hopper = item.get_closest_marker("hopper")
     if (needs_hopper or item.get_closest_marker("gpu")) and not torch.cuda.is_available():
@@ -58,9 +53,7 @@ def pretrained(tmp_path_factory):
 @pytest.fixture
 def short_is_long(monkeypatch):
     """Lets `dispatch="auto"` go sparse at the lengths that a test can afford."""
-    from foveate.sparsity import table
-
-    monkeypatch.setattr(table, "costs", lambda work: table.Costs(0.25))
+    monkeypatch.setattr("foveate.policy.costs.SHORTEST", 0)
 
 
 @pytest.fixture(scope="session")

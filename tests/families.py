@@ -5,8 +5,9 @@ import torch
 import transformers
 from PIL import Image
 
+from foveate.integrations.specs import SPECS
 from tests import wans
-from tests.models import test_hunyuan
+from tests.integrations import test_hunyuan
 
 SIZE = {"height": 48, "width": 80, "num_frames": 9}
 IMAGE = Image.radial_gradient("L").convert("RGB").resize((80, 48))
@@ -86,6 +87,10 @@ def build(family):
         if isinstance(part, torch.nn.Module):
             part.eval()
     return pipe
+
+
+def spec_of(model):
+    return next(spec for spec in SPECS if isinstance(model, spec.model_class))
 
 
 def takes_image(pipe):

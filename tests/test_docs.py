@@ -8,7 +8,7 @@ import typer
 
 import foveate
 from foveate import cli
-from foveate.parallel.cluster import Cluster
+from foveate.policy.cluster import Cluster
 from foveate.train.settings import new_job, read_toml
 from tests import processes, wans
 

@@ -19,16 +19,20 @@ def call(*words, **options):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_runs_the_demo(source, tmp_path):
-    pip, site, wanted = (sys.executable, "-m", "pip"), tmp_path / "site", f"git+{ROOT.as_uri()}"
+    pip, placement, wanted = (
+        (sys.executable, "-m", "pip"),
+        tmp_path / "placement",
+        f"git+{ROOT.as_uri()}",
+    )
     if source == "wheel":
         call(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
         (wanted,) = tmp_path.glob("*.whl")
-    call(*pip, "install", "--no-deps", "--target", site, wanted)
+    call(*pip, "install", "--no-deps", "--target", placement, wanted)
     tracked = call("git", "ls-files", cwd=ROOT / "src").split()
     assert any(name.endswith(".cu") for name in tracked)
-    assert not [name for name in tracked if not (site / name).is_file()]
+    assert not [name for name in tracked if not (placement / name).is_file()]
 
-    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}}
-    assert str(site) in call(sys.executable, "-c", "import foveate; print(foveate)", **outside)
-    said = call(site / "bin/foveate", "demo", "--steps", 10, **outside)
+    outside = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(placement)}}
+    assert str(placement) in call(sys.executable, "-c", "import foveate; print(foveate)", **outside)
+    said = call(placement / "bin/foveate", "demo", "--steps", 10, **outside)
     assert Path(said.split("Open the report: ")[1].strip()).stat().st_size > 10_000

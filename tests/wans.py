@@ -40,6 +40,19 @@ def pipeline(with_vae=False, **parts):
     return made
 
 
+def smooth_transformer():
+    """As in a trained model, neighbouring timesteps have nearly the same embedding."""
+    model = transformer()
+    model.condition_embedder.time_embedder.linear_1.weight.data *= 0.02
+    return model
+
+
+def smooth_pipeline(with_vae=False, **parts):
+    made = pipeline(with_vae, **parts)
+    made.transformer = smooth_transformer()
+    return made
+
+
 def whole_pipeline():
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel

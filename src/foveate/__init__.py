@@ -1,4 +1,4 @@
-"""Foveate: sparse attention for video diffusion transformers."""
+"""Foveate: faster video diffusion transformers."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from foveate.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from foveate.models.handle import apply
-    from foveate.models.standin import VideoAttention
+    from foveate.integrations.apply import apply
+    from foveate.integrations.video_attention import VideoAttention
     from foveate.ops.attention import attention
-    from foveate.sparsity.config import Config
+    from foveate.policy.config import Config
 
 __all__ = ["Config", "VideoAttention", "apply", "attention"]
 
 # Loaded on first use, so that the command line answers before PyTorch is imported.
 _HOMES = {
-    "Config": "foveate.sparsity.config",
-    "VideoAttention": "foveate.models.standin",
-    "apply": "foveate.models.handle",
+    "Config": "foveate.policy.config",
+    "VideoAttention": "foveate.integrations.video_attention",
+    "apply": "foveate.integrations.apply",
     "attention": "foveate.ops.attention",
 }
 

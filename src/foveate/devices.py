@@ -30,6 +30,16 @@ def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device
     return torch.tensor(values, dtype=dtype, device=device)
 
 
+@functools.cache
+def capacity(device: torch.device) -> tuple[float | None, float | None]:
+    """A GPU's rough FLOP/s in dense attention, and its bytes. Neither is timed."""
+    if device.type != "cuda":
+        return None, None
+    card = torch.cuda.get_device_properties(device)
+    each = 4.3e12 if card.major in (9, 10) else 1.6e12
+    return each * card.multi_processor_count, card.total_memory
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 

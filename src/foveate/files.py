@@ -70,13 +70,22 @@ def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> 
     write_text(path, json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """What `write_json` was given, from a file of this `kind` and `version`."""
+def _document(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
-    _check_format(path, document if isinstance(document, dict) else {}, kind, version)
+    return document if isinstance(document, dict) else {}
+
+
+def format_of(path: Path) -> object:
+    """The kind that a JSON file names."""
+    return _document(path).get("format")
+
+
+def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """What `write_json` was given, from a file of this `kind` and `version`."""
+    _check_format(path, document := _document(path), kind, version)
     return {key: value for key, value in document.items() if key not in ("format", "version")}
 
 

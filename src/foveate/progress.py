@@ -34,8 +34,14 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def bar(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(note=None)`. In a log file, a line is printed at each tenth instead."""
+def bar(title: str | None, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(note=None)`. In a log file, a line is printed at each tenth instead.
+
+    With no title, nothing is shown.
+    """
+    if title is None:
+        yield lambda note=None: None
+        return
     console = Console(stderr=True, quiet=not is_speaker())
     columns = (
         TextColumn("{task.description}", markup=False),

@@ -62,7 +62,7 @@ def test_the_study_trains_each_run_once_and_compares_them(
     monkeypatch.setitem(PRESETS, "tiny", Preset(1, 2, 64, 32, settings))
     monkeypatch.setattr(study, "default_preset", lambda device: "tiny")
     monkeypatch.setitem(study._ATTENTION, "foveate", {"recall": 0.3})
-    monkeypatch.setattr("foveate.models.weights.compile_blocks", lambda *_, **__: None)
+    monkeypatch.setattr("foveate.pipelines.weights.compile_blocks", lambda *_, **__: None)
     render_clips(tmp_path / "clips", 16, 64, 128, 12)
     only, scale = ["scratch-dense", "dense-1", "foveate-1", "window-1"], study.Scale(2, 5, 1, 1)
     arguments = tmp_path / "clips", tmp_path / "out", scale, only

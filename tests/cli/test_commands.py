@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from foveate import cli
+from foveate.data.runs import Recipe
 from foveate.data.video import read_video
 from foveate.generate.fidelity import psnr
-from foveate.runs import Recipe
 from foveate.train.presets import PRESETS
 from tests import processes
 

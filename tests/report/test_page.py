@@ -9,7 +9,7 @@ from foveate import Config
 from foveate.generate.compare import compare
 from foveate.generate.samplers import load_sampler
 from foveate.report.charts import first_sparse
-from foveate.report.page import write_report
+from foveate.train.report import write_report
 
 CAPTION = '</bdi><script>document.title="x"</script> <img src=x> {{ 7 * 7 }} & 猫 "\x1b[2J'
 SHOWN = CAPTION.replace("\x1b", "\\x1b")

@@ -22,7 +22,7 @@ def test_an_epoch_visits_each_clip_once_and_reads_only_what_a_step_needs(monkeyp
     monkeypatch.setattr(batches, "load", load)
     items = [Item(Bucket(5 if n < 6 else 1, 8, 8), n, -1) for n in range(8)]
     settings = new_job({"model": "tiny", "steps": 60, "batch": 2}).settings
-    encoder = SimpleNamespace(latents=Latents(1, in_time, 8), kit=None)
+    encoder = SimpleNamespace(latents=Latents(1, in_time, 8), spec=None)
     draws = batches.Batches(items, -1, encoder, settings).draws(0, {})
     first = next(draws)
     assert len(loaded) <= 8

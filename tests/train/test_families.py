@@ -7,7 +7,7 @@ from diffusers import WanPipeline
 
 from foveate.data.encoders import Pretrained
 from foveate.generate.samplers import load_sampler
-from foveate.models.kits.kit import Example
+from foveate.pipelines.spec import Example
 from foveate.train.settings import merged
 from foveate.train.trainer import train
 from tests import families
@@ -56,13 +56,13 @@ def test_training_calls_the_model_as_the_pipeline_does_and_the_target_denoises(s
     encoder, model = Pretrained(str(folder)), pipe.transformer
     hook = model.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
     sample(pipe, steps=8, guidance_scale=1)
-    theirs, family = calls[1][1], type(encoder.kit).__name__
+    theirs, family = calls[1][1], type(encoder.spec).__name__
     video = torch.from_numpy(numpy.array(IMAGE)).expand(SIZE["num_frames"], -1, -1, -1)
     clean, text = encoder.encode(video)[None], dict(encoder.embed("red cat"))
     extra = {name: x[None] for name, x in {**text, **encoder.conditions(video)}.items()}
-    level = (theirs["timestep"].max()[None] + 0.5 * (family == "CogVideoXKit")) / 1000
+    level = (theirs["timestep"].max()[None] + 0.5 * (family == "CogVideoXSpec")) / 1000
     example = Example(clean, torch.randn_like(clean), level, extra["value"], extra)
-    encoder.kit.loss(model, example)
+    encoder.spec.loss(model, example)
     hook.remove()
     names = model.forward.__wrapped__.__code__.co_varnames[1:]
     ours = dict(zip(names, calls[-1][0], strict=False)) | calls[-1][1]
@@ -80,7 +80,7 @@ def test_training_calls_the_model_as_the_pipeline_does_and_the_target_denoises(s
         torch.testing.assert_close(noisy[given], theirs["hidden_states"][given], atol=1e-4, rtol=0)
 
     # The output that the scheduler would turn into the clean video has no loss.
-    if family == "CogVideoXKit":
+    if family == "CogVideoXSpec":
         alpha, wanted = pipe.scheduler.alphas_cumprod[step], clean.transpose(1, 2)
         wanted = torch.cat([wanted[:, : noisy.shape[1] - wanted.shape[1]], wanted], 1)
         best = ((alpha.sqrt() * noisy - wanted) / (1 - alpha).sqrt()).float()
@@ -93,15 +93,15 @@ def test_training_calls_the_model_as_the_pipeline_does_and_the_target_denoises(s
         return (best,)
 
     perfect.config = model.config
-    assert encoder.kit.loss(perfect, example) < 1e-8
+    assert encoder.spec.loss(perfect, example) < 1e-8
 
 
 def test_each_of_two_transformers_gets_its_own_noise_levels(tmp_path):
     build(families.wan_two).save_pretrained(tmp_path)
-    kit, normal = Pretrained(str(tmp_path)).kit, torch.randn(20_000)
+    spec, normal = Pretrained(str(tmp_path)).spec, torch.randn(20_000)
     whole = (normal + torch.tensor(3.0).log()).sigmoid()
     for transformer, own in ((1, whole[whole >= 0.8]), (2, whole[whole < 0.8])):
-        levels = kit.levels(normal, 3.0, 1.0, transformer)
+        levels = spec.levels(normal, 3.0, 1.0, transformer)
         assert ((levels >= 0.8) == (transformer == 1)).all()
         assert float(levels.median()) == pytest.approx(float(own.median()), abs=0.01)
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from foveate import cli, ranks, runs
+from foveate import cli, ranks
+from foveate.data import runs
 from foveate.train import checkpoint, loop
 from foveate.train.metrics import read_metrics
 from foveate.train.settings import merged

@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from foveate import runs
+from foveate.data import runs
 from foveate.data.video import read_video, write_video
 from foveate.train import checkpoint, loop
 from foveate.train.batches import Batches

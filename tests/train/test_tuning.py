@@ -5,11 +5,11 @@ import torch
 from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file
 
-from foveate import runs
+from foveate.data import runs
 from foveate.data.encoders import Pretrained
 from foveate.generate.samplers import load_sampler
-from foveate.models.kits import kit_for
-from foveate.models.kits.kit import Example
+from foveate.pipelines import spec_for
+from foveate.pipelines.spec import Example
 from foveate.train import checkpoint
 from foveate.train.settings import merged
 from foveate.train.trainer import train
@@ -137,7 +137,7 @@ def test_latents_are_scaled_as_the_image_to_video_pipeline_scales_them(pretraine
 def test_the_objective_and_its_shift_are_the_schedulers():
     scheduler = wans.pipeline().scheduler
     scheduler.set_timesteps(sigmas=[0.8, 0.3])
-    levels = kit_for(None).levels(torch.tensor([0.8, 0.3]).logit(), 5.0, 1.0)
+    levels = spec_for(None).levels(torch.tensor([0.8, 0.3]).logit(), 5.0, 1.0)
     torch.testing.assert_close(levels, scheduler.sigmas[:2])
     clean, noise = torch.randn(2, 1, 16, 1, 2, 2)
 
@@ -148,4 +148,4 @@ def test_the_objective_and_its_shift_are_the_schedulers():
         torch.testing.assert_close(scheduler.step(velocity, timestep[0], noisy).prev_sample, clean)
         return (velocity,)
 
-    assert kit_for(None).loss(perfect, Example(clean, noise, levels[1:], None)) < 1e-10
+    assert spec_for(None).loss(perfect, Example(clean, noise, levels[1:], None)) < 1e-10

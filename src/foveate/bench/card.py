@@ -5,30 +5,43 @@ from collections.abc import Callable
 from statistics import linear_regression
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from foveate.devices import best_device, compute_dtype, device_name, milliseconds
 from foveate.kernels import GROUP
-from foveate.ops.backends import resolve
+from foveate.ops.attention import attention
+from foveate.ops.dense import dense_attention
 from foveate.ops.order import layout_of
 from foveate.ops.selection import select
 from foveate.ops.sparse import attend
-from foveate.parallel.cluster import Card, Kernels, measured_card
-from foveate.sparsity import table
+from foveate.policy.cluster import Card, Kernels, measured_card
+
+_SHARES = 0.05, 0.2  # where planning matters
+
+
+def _milliseconds(attending: Callable[..., Tensor], inputs: Tensor, backward: bool) -> float:
+    upstream, *leaves = (x.detach().requires_grad_(backward) for x in inputs)
+
+    @torch.enable_grad()
+    def call() -> None:
+        out = attending(*leaves)
+        if backward:
+            torch.autograd.grad(out, leaves, upstream)
+
+    call()
+    return milliseconds(call, inputs.device, seconds=0.05)
 
 
 def _kernels(head_dim: int, device: torch.device) -> Kernels:
-    dtype, (lanes, tokens) = (
-        compute_dtype(device),
-        (8, 65536) if device.type == "cuda" else (1, 512),
-    )
-    work = resolve("auto", device, dtype, head_dim), device, dtype, lanes, tokens, head_dim
-    pairs, rows = lanes * tokens**2 / 1e9, []
+    heads, tokens = (8, 65536) if device.type == "cuda" else (1, 512)
+    inputs = torch.randn(4, 1, tokens, heads, head_dim, dtype=compute_dtype(device), device=device)
+    pairs, grid, rows = heads * tokens**2 / 1e9, (tokens // GROUP, 8, 16), []
     for backward in (False, True):
-        found = table.measure(table.Work(*work, backward))
-        # The line through the two smallest shares, where planning matters.
-        slope, start = linear_regression(found["shares"][:2], found["sparse_ms"][:2])
-        rows.append([ms / pairs for ms in (found["dense_ms"], start, slope)])
+        sparse = (functools.partial(attention, grid=grid, keep=share) for share in _SHARES)
+        dense_ms = _milliseconds(dense_attention, inputs, backward)
+        times = [_milliseconds(each, inputs, backward) for each in sparse]
+        slope, start = linear_regression(_SHARES, times)
+        rows.append([ms / pairs for ms in (dense_ms, start, slope)])
     dense, fixed, kept = (
         (max(0, one), max(0, both - one)) for one, both in zip(*rows, strict=True)
     )

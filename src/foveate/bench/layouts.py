@@ -12,21 +12,23 @@ from foveate import ranks
 from foveate.bench.card import measure_card
 from foveate.bench.links import measure_links, slowest_seconds
 from foveate.devices import best_device, compute_dtype
-from foveate.models.handle import apply
-from foveate.models.standin import VideoAttention
+from foveate.distributed import agreement
+from foveate.distributed.transport import Transport
+from foveate.integrations.apply import apply
+from foveate.integrations.video_attention import VideoAttention
 from foveate.ops.order import Grid
-from foveate.parallel import agreement, costs
-from foveate.parallel.cluster import Cluster
-from foveate.parallel.splits import all_splits
-from foveate.parallel.wire import Wire
+from foveate.policy import layout_costs
+from foveate.policy.cluster import Cluster
+from foveate.policy.splits import all_splits
 
 _ALLOWED = {torch.float32: 2e-3, torch.bfloat16: 2e-2}  # a key at a threshold may change sides
 
 
 def survey(head_dims: list[int]) -> Cluster:
     """The cluster that this job runs on."""
+    assert dist.group.WORLD is not None
     nodes, _ = agreement.surroundings(dist.group.WORLD, best_device())
-    links = measure_links(Wire.of(dist.group.WORLD), nodes)
+    links = measure_links(Transport.of(dist.group.WORLD), nodes)
     card = ranks.first(lambda: measure_card(head_dims))
     return Cluster.model_validate({"nodes": nodes, "card": card, **links})
 
@@ -68,28 +70,29 @@ def check_layouts(
                     "cluster": file,
                 }
                 with apply(module, group=dist.group.WORLD, **settings) as handle:
-                    row = _check(module, handle._patches[""].engine.context, inputs, grid, want)
+                    row = _check(module, handle._runners[""].group, inputs, grid, want)
                 rows.append({"attention": kind, "layout": str(split), **row})
     return rows
 
 
 def _check(
-    module: VideoAttention, context: Any, inputs: Tensor, grid: Grid, want: Tensor
+    module: VideoAttention, group: Any, inputs: Tensor, grid: Grid, want: Tensor
 ) -> dict[str, Any]:
     # The third plan knows how many keys the first pass fetched.
     for _ in range(3):
-        before = context.sent()
+        before = group.sent()
         own = attend_once(module, inputs, grid)
-    sent = ranks.tally(*(now - then for now, then in zip(context.sent(), before, strict=True)))
+    sent = ranks.tally(*(now - then for now, then in zip(group.sent(), before, strict=True)))
     got = module.end(torch.cat(own, 3).flatten(2))
     squares = [x.unflatten(2, (inputs.shape[3], 4, -1)).square() for x in (got - want, want)]
     error = float((squares[0].sum((0, 1, 2, 4)) / squares[1].sum((0, 1, 2, 4))).max().sqrt())
-    choice = context.choices[0]
+    last = group.last
+    choice = last.choices[0]
     return {
         "error": error,
         "matches": error <= _ALLOWED[inputs.dtype],
         "ms": 1000 * slowest_seconds(_through(module, inputs), 3),
         "projected_ms": 1000 * choice.seconds,
         "bytes": sent[0],
-        "projected_bytes": sum(costs.traffic(context.job, context.blocks[0], *choice[:2])),
+        "projected_bytes": sum(layout_costs.traffic(last.job, last.blocks[0], *choice[:2])),
     }

@@ -9,7 +9,7 @@ import torch
 
 from foveate import ranks
 from foveate.devices import best_device
-from foveate.parallel.wire import Wire
+from foveate.distributed.transport import Transport
 
 
 def slowest_seconds(call: Callable[[], object], repeats: int = 5) -> float:
@@ -25,23 +25,23 @@ def slowest_seconds(call: Callable[[], object], repeats: int = 5) -> float:
     return max(ranks.each(lambda: median(times[1:])))
 
 
-def _shift(wire: Wire, circle: list[int], size: int) -> float:
+def _shift(transport: Transport, circle: list[int], size: int) -> float:
     """The seconds in which all ranks pass `size` bytes to the next in their circles."""
-    place = circle.index(wire.rank)
+    place = circle.index(transport.rank)
     sent, received = torch.zeros(2, size, dtype=torch.uint8, device=best_device())
     parcels = [(circle[(place + 1) % len(circle)], sent)], [(circle[place - 1], received)]
-    return slowest_seconds(lambda: wire.post(*parcels).wait())
+    return slowest_seconds(lambda: transport.post(*parcels).wait())
 
 
-def measure_links(wire: Wire, nodes: tuple[int, ...]) -> dict[str, float]:
+def measure_links(transport: Transport, nodes: tuple[int, ...]) -> dict[str, float]:
     """A cluster file's speeds and latencies, for the kinds of link that this job has."""
-    size, own = 2**28 if "nccl" in torch.distributed.get_backend_config() else 2**22, wire.rank
+    size, own = 2**28 if "nccl" in torch.distributed.get_backend_config() else 2**22, transport.rank
     places = [nodes[:rank].count(node) for rank, node in enumerate(nodes)]
     sizes, found = Counter(nodes).values(), {}
     # Each kind's circles, and how many of them run through one link.
     for kind, labels, sharing in (("inside", nodes, 1), ("between", places, min(sizes))):
         if len(set(labels)) < len(labels):
             circle = [rank for rank, label in enumerate(labels) if label == labels[own]]
-            found[f"{kind}_latency_ms"] = 1000 * _shift(wire, circle, 1)
-            found[f"{kind}_gb"] = sharing * size / _shift(wire, circle, size) / 1e9
+            found[f"{kind}_latency_ms"] = 1000 * _shift(transport, circle, 1)
+            found[f"{kind}_gb"] = sharing * size / _shift(transport, circle, size) / 1e9
     return found

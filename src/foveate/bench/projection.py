@@ -6,18 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from foveate.data.runs import find_model
 from foveate.kernels import GROUP
-from foveate.models import stored
-from foveate.models.kits import kit_for
-from foveate.parallel import costs
-from foveate.parallel.balance import shard_sizes
-from foveate.parallel.cluster import Cluster
-from foveate.parallel.costs import Block, Job
-from foveate.parallel.planner import choose
-from foveate.parallel.splits import Split, all_splits, named_splits
-from foveate.reuse.course import typical_block
-from foveate.runs import find_model
-from foveate.sparsity.learner import Learner
+from foveate.pipelines import spec_for
+from foveate.policy import layout_costs
+from foveate.policy.balance import shard_sizes
+from foveate.policy.cluster import Cluster
+from foveate.policy.layout_costs import Block, Job, reusing_block
+from foveate.policy.layouts import choose
+from foveate.policy.splits import Split, all_splits, named_splits
+from foveate.predictors.learner import Learner
+from foveate.runtime import stored
 from foveate.train.presets import PRESETS
 
 _RANKS_PER_NODE = 8
@@ -87,18 +86,18 @@ def find_shape(name: str) -> Shape:
             f"unknown model {name!r}; give a run, a folder, a hub id or one of {known}"
         )
     found = find_model(name)
-    adapter, (source, folder) = kit_for(found.pipeline).ADAPTER, found.place(1)
-    config = adapter.TRANSFORMER.load_config(source, subfolder=folder)
+    model_spec, (source, folder) = spec_for(found.pipeline).MODEL, found.place(1)
+    config = model_spec.model_class.load_config(source, subfolder=folder)
     with torch.device("meta"):
-        model = adapter.TRANSFORMER.from_config(config)
-    names, config = list(adapter.self_attentions(model)), model.config
+        model = model_spec.model_class.from_config(config)
+    names, config = list(model_spec.self_attentions(model)), model.config
     sizes = config.num_attention_heads, config.attention_head_dim
     shares = None
     if (Path(name) / stored.NAME).is_file():
         learner = Learner(stored.read_config(Path(name)), names, *sizes)
         learner.load({k.rpartition(".")[2]: x for k, x in stored.read_state(Path(name)).items()})
-        if all(learner.budgets):
-            shares = tuple(budget.keep for budget in learner.budgets if budget)
+        if all(learner.learnt.budgets):
+            shares = tuple(budget.keep for budget in learner.learnt.budgets if budget)
     ffn, cross = config.get("ffn_dim", 4 * sizes[0] * sizes[1]), "ffn_dim" in config
     text = 0 if cross else config.get("max_text_seq_length", 256)
     return Shape(name, len(names), *sizes, ffn, cross, text, model.num_parameters(), shares)
@@ -145,7 +144,9 @@ class Setup(NamedTuple):
 def _row(setup: Setup, name: str, blocks: list[Block], splits: tuple[Split, ...]) -> dict[str, Any]:
     job = setup.job()
     chosen = [choose(job, block, splits) for block in blocks]
-    sent = [costs.traffic(job, b, *choice[:2]) for b, choice in zip(blocks, chosen, strict=True)]
+    sent = [
+        layout_costs.traffic(job, b, *choice[:2]) for b, choice in zip(blocks, chosen, strict=True)
+    ]
     attention, passes = sum(choice.seconds for choice in chosen), 1 if setup.trains else 2
     return {
         "name": name,
@@ -172,7 +173,7 @@ def project(setup: Setup, keep: float | None, cap: float | None) -> dict[str, An
     ]
     if not setup.trains and not cap:
         rows.append(
-            _row(setup, "Foveate with reuse", [typical_block(shape.heads)] * shape.blocks, auto)
+            _row(setup, "Foveate with reuse", [reusing_block(shape.heads)] * shape.blocks, auto)
         )
     return {
         "model": shape.name,

@@ -10,15 +10,16 @@ from torch import Tensor
 
 from foveate.bench import timing
 from foveate.devices import milliseconds
-from foveate.models import wan
-from foveate.models.handle import Handle
-from foveate.ops.attention import autocast_inputs
-from foveate.ops.order import Grid, layout_of
-from foveate.sparsity import budget, predictor, profiler
-from foveate.sparsity.config import Config
-from foveate.sparsity.profiler import SHARES, STRETCHES, Profile
-from foveate.sparsity.selector import Selector
-from foveate.sparsity.site import Sight
+from foveate.generate.samplers import Sampler
+from foveate.ops.order import STRETCHES, Grid, layout_of
+from foveate.ops.placement import Placement
+from foveate.ops.selector import Selector
+from foveate.ops.sources import Triple
+from foveate.policy import budget
+from foveate.policy.config import Config
+from foveate.predictors import predictor, profiler
+from foveate.predictors.profiler import SHARES, Profile
+from foveate.runtime.runner import Variant
 from foveate.train.step import Batch, loss_of
 
 
@@ -38,40 +39,28 @@ def selection_times(q: Tensor, k: Tensor, grid: Grid, keep: float) -> dict[str, 
 
 @torch.no_grad()
 def selection_quality(
-    model: Any, handle: Handle, batches: Iterable[Batch], keep: float
+    sampler: Sampler, batches: Iterable[Batch], keep: float
 ) -> dict[str, dict[str, Any]]:
     """Recall and output error of each block at `keep`, on the q, k and v that `batches` give."""
-    state = handle.state_dict()
-    weights = state["predictors"]
-    stretch = STRETCHES[int(state["order"])]
-    modules = list(wan.self_attentions(model).values())
-    seen: dict[str, list[list[Tensor]]] = {
-        name: [[] for _ in modules] for name in ("pooled", "learned")
-    }
+    seen: dict[str, dict[int, list[Tensor]]] = {"pooled": {}, "learned": {}}
 
-    def measure(attn: Any, args: tuple[Any, ...]) -> None:
-        q, k, v = autocast_inputs(*wan.project(attn, args[0], args[3]))
-        block, layout = modules.index(attn), layout_of(grid, q.device, stretch=stretch)
-        for name, used in (("pooled", None), ("learned", weights[block].to(q.device))):
-            sight, found = Sight(q, k, v, layout, Selector("auto", used)), seen[name][block]
-            orders = [layout] * len(STRETCHES)
-            found.append(profiler.measure(sight, orders, keep, True, len(found)).cpu())
+    def measure(layer: int, inputs: Triple, placement: Placement, selector: Selector) -> None:
+        for name, used in (("pooled", None), ("learned", selector.weights)):
+            view = placement.view(inputs, Selector("auto", used))
+            orders, found = [view.layout] * len(STRETCHES), seen[name].setdefault(layer, [])
+            found.append(profiler.measure(view, orders, keep, True, len(found)).cpu())
 
-    hooks = [attn.register_forward_pre_hook(measure) for attn in modules]
-    try:
+    with sampler.accelerated(sampler.attention, Variant(observer=measure)) as handle:
         for batch in batches:
-            grid = wan.grid_of(model, batch.example.clean)
-            loss_of(model, batch)
-    finally:
-        for hook in hooks:
-            hook.remove()
+            with handle.validating():
+                loss_of(sampler.pipeline.transformer, batch)
 
     def at_keep(by_share: Tensor) -> float:
         return budget.between(SHARES, by_share.sum(-1).tolist(), keep)
 
     found = {}
     for name, blocks in seen.items():
-        profiles = [Profile.of(torch.stack(each).mean(0)) for each in blocks]
+        profiles = [Profile.of(torch.stack(each).mean(0)) for each in blocks.values()]
         recalls = [at_keep(p.held) / at_keep(p.best) for p in profiles]
         errors = [at_keep(p.squares[1:]) ** 0.5 for p in profiles]
         found[name] = {"recall": fmean(recalls), "error": fmean(errors), "recalls": recalls}

@@ -11,12 +11,13 @@ from torch import Tensor
 from foveate.bench import timing
 from foveate.bench.operator import WrongResultError, relative_error
 from foveate.devices import milliseconds
-from foveate.models import wan, weights
-from foveate.models.handle import apply
-from foveate.models.kits.kit import Example
+from foveate.integrations.apply import apply
+from foveate.integrations.specs import WAN
 from foveate.ops.dense import fastest_dense
 from foveate.ops.order import Grid
-from foveate.sparsity.learner import STEPS_PER_PROFILE
+from foveate.pipelines import weights
+from foveate.pipelines.spec import Example
+from foveate.predictors.learner import STEPS_PER_PROFILE
 from foveate.train.step import Batch, loss_and_gradients, make_optimizer, train_step
 
 
@@ -49,7 +50,7 @@ def _gradients(model: Any, batch: list[Batch]) -> dict[str, Tensor]:
     """Those of the self-attention weights, where a wrong kernel shows most, and all the others."""
     loss_and_gradients(model, batch)
     parts: dict[str, list[Tensor]] = {"self-attention": [], "other": []}
-    own = {weight for attn in wan.self_attentions(model).values() for weight in attn.parameters()}
+    own = {weight for attn in WAN.self_attentions(model).values() for weight in attn.parameters()}
     for weight in model.parameters():
         parts["self-attention" if weight in own else "other"].append(weight.grad.flatten())
     return {name: torch.cat(part) for name, part in parts.items()}
@@ -87,7 +88,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
     Both sides must first give the gradients of the untouched, uncompiled model.
     """
     with device:
-        model = wan.TRANSFORMER(
+        model = WAN.model_class(
             num_layers=shape.blocks,
             num_attention_heads=shape.heads,
             attention_head_dim=shape.head_dim,
@@ -98,7 +99,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
     with fastest_dense():
         dense = _gradients(model, batch)
     if device.type == "cuda":
-        weights.compile_blocks(wan.blocks(model))
+        weights.compile_blocks(WAN.blocks(model).values())
     # A rate of zero does all the work of an update, and leaves both sides the same weights.
     optimizer = make_optimizer(model)
 

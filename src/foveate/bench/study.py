@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from foveate import runs
 from foveate.bench.distance import Features, frechet, load_features
 from foveate.bench.selectors import selection_quality
 from foveate.bench.window import attach_windows
+from foveate.data import runs
 from foveate.data.clips import Data, survey
 from foveate.data.manifest import read_manifest
 from foveate.data.video import read_video, write_video
@@ -87,14 +87,14 @@ def run_one(clips: Path, out: Path, name: str, scale: Scale) -> None:
         with handle.validating():
             result["loss"] = review.validation_loss(model, found, settings, scale.levels)
             result["keep"] = handle.report().keep
-            if "foveate" in name:
-                held_out = found.held_out, found.encoder, settings
-                batches = (batch for batch, _ in review.held_out_batches(*held_out, 2))
-                result["selection"] = selection_quality(model, handle, batches, _KEEP)
         for number, prompt in enumerate(sampler.prompts):
             seed = 1000 * settings.seed + number
             video = sampler(sampler.request(prompt=prompt, seed=seed, steps=scale.sampling_steps))
             write_video(run / "videos" / f"{number:02}.mp4", video, sampler.fps)
+    if "foveate" in name:
+        held_out = found.held_out, found.encoder, settings
+        batches = (batch for batch, _ in review.held_out_batches(*held_out, 2))
+        result["selection"] = selection_quality(sampler, batches, _KEEP)
     write_json(run / RESULTS, *_RUN_FORMAT, result)
 
 

@@ -62,7 +62,7 @@ def run(
         "date": datetime.date.today().isoformat(),
         "device": device_name(device),
         "dtype": str(compute_dtype(device)).removeprefix("torch."),
-        "software": {"foveate": __version__, **_versions()},
+        "software": versions("triton", "fastvideo-kernel"),
         "cases": [],
         "steps": [],
     }
@@ -117,11 +117,11 @@ def _case(job: Job, peers: bool, sampler: "Sampler | None", device: torch.device
     }
 
 
-def _versions() -> dict[str, str]:
-    found = {"torch": str(torch.__version__)}
+def versions(*packages: str) -> dict[str, str]:
+    found = {"foveate": __version__, "torch": str(torch.__version__)}
     if torch.cuda.is_available():
         found["cudnn"] = str(torch.backends.cudnn.version())
-    for name in ("triton", "fastvideo-kernel"):
+    for name in packages:
         for package in importlib.metadata.distributions(name=name):
             found.setdefault(name, package.version)
     return found

@@ -1,14 +1,20 @@
 """q, k and v of a trained model, taken halfway through making a video."""
 
-from typing import Any
+import itertools
 
 import torch
 from torch import Tensor
 
 from foveate.bench.contenders import Inputs
 from foveate.generate.samplers import Sampler
-from foveate.models import wan
+from foveate.integrations.apply import attach
+from foveate.integrations.specs import WAN
 from foveate.ops.order import Grid
+from foveate.ops.placement import Placement
+from foveate.ops.selector import Selector
+from foveate.ops.sources import Triple
+from foveate.policy.config import Config
+from foveate.runtime.runner import Variant
 
 _STEPS, _TAKEN_AT = 12, 9
 _PROMPT = "A dog runs along a beach at sunset, and waves break behind it."
@@ -17,9 +23,9 @@ _PROMPT = "A dog runs along a beach at sunset, and waves break behind it."
 def trained_inputs(sampler: Sampler, grid: Grid, heads: int) -> Inputs:
     """`heads` heads, spread evenly over the model's blocks, from dense sampling at `grid`."""
     transformer = sampler.pipeline.transformer
-    if not isinstance(transformer, wan.TRANSFORMER):
+    if not isinstance(transformer, WAN.model_class):
         raise ValueError("q, k and v can be taken from Wan models only")
-    modules = list(wan.self_attentions(transformer).values())
+    modules = list(WAN.self_attentions(transformer).values())
     each = transformer.config.num_attention_heads
     if heads > each * len(modules):
         raise ValueError(f"the model has {each * len(modules)} heads in all, fewer than {heads}")
@@ -35,18 +41,15 @@ def trained_inputs(sampler: Sampler, grid: Grid, heads: int) -> Inputs:
     wanted = [divmod(index * each * len(modules) // heads, each) for index in range(heads)]
     taken: list[list[Tensor]] = []
 
-    def take(attn: Any, args: tuple[Any, ...]) -> None:
-        if sampler.pipeline.scheduler.step_index == _TAKEN_AT:
-            projected = wan.project(attn, args[0], args[3])
-            for block, head in wanted:
-                if modules[block] is attn:
-                    taken.append([x[:, :, head].clone() for x in projected])
+    calls = itertools.count()
 
-    hooks = [attn.register_forward_pre_hook(take) for attn in modules]
-    try:
+    def take(layer: int, inputs: Triple, placement: Placement, selector: Selector) -> None:
+        if next(calls) // len(modules) == _TAKEN_AT:
+            for block, head in wanted:
+                if block == layer:
+                    taken.append([x[:, :, head].clone() for x in inputs])
+
+    with attach(sampler.pipeline, Config(dispatch="dense"), variant=Variant(observer=take)):
         sampler(request, "Sampling for q, k and v")
-    finally:
-        for hook in hooks:
-            hook.remove()
     q, k, v = (torch.stack(parts, 2) for parts in zip(*taken, strict=True))
     return q, k, v

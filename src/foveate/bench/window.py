@@ -1,17 +1,20 @@
 """DSV's baseline: each group of queries attends to a fixed 3D window around itself."""
 
 import functools
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from foveate.integrations.apply import attach
 from foveate.kernels import GROUP
-from foveate.models.handle import Handle, apply
 from foveate.ops.bits import pack
 from foveate.ops.order import Grid, Layout, layout_of
-from foveate.sparsity.config import Config
-from foveate.sparsity.selector import Selector
+from foveate.ops.placement import Placement
+from foveate.ops.selector import Selector
+from foveate.ops.sources import Triple
+from foveate.policy.config import Config
+from foveate.runtime.handle import Handle
+from foveate.runtime.runner import Variant
 
 
 @functools.lru_cache(maxsize=8)
@@ -28,15 +31,18 @@ def window(grid: Grid, keep: float, device: torch.device) -> Tensor:
     return pack(torch.zeros_like(away, dtype=torch.bool).scatter_(1, nearest, True))
 
 
-def attach_windows(model: Any, config: Config) -> Handle:
+def attach_windows(model: nn.Module, config: Config) -> Handle:
     """`apply`, with windows in the place of selection."""
-    handle = apply(model, config)
-    engine: Any = handle._patches[""].engine
+    grids: list[Grid] = []
+
+    def note_grid(layer: int, inputs: Triple, placement: Placement, selector: Selector) -> None:
+        grids[:] = [placement.grid]
 
     class Windows(Selector):
         def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:
-            chosen = window(engine.now.grid, config.keep, q.device)
+            chosen = window(grids[0], config.keep, q.device)
             return chosen.expand(q.shape[0], q.shape[2], -1, -1).contiguous()
 
-    engine.dispatcher.learner.untrained = Windows(config.backend)
-    return handle
+    return attach(
+        model, config, variant=Variant(selector=Windows(config.backend), observer=note_grid)
+    )

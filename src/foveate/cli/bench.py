@@ -1,13 +1,34 @@
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from foveate.cli import options
 from foveate.cli.tables import print_table
 
 
+def _videos(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="With a PIPELINE")
+
+
+@options.grouped(video=options.VIDEO)
 def bench(
+    pipeline: Annotated[
+        str | None,
+        Argument(help="Compare whole videos: a run, a folder, a hub id, or FILE.py:FUNCTION."),
+    ] = None,
+    prompt: Annotated[list[str] | None, _videos("May be repeated.")] = None,
+    prompts: Annotated[Path | None, _videos("A file with a prompt on each line.")] = None,
+    only: Annotated[
+        list[str] | None, _videos("The methods to run, such as 'SeaCache *'; may be repeated.")
+    ] = None,
+    compile: Annotated[
+        bool | None, _videos("The blocks; by default on a GPU.", "--compile/--no-compile")
+    ] = None,
+    balance: Annotated[
+        bool, Option("--balance", help="Time each of 8 ranks' share of skewed heads instead.")
+    ] = False,
     grid: Annotated[
         list[str] | None, Option(help="TxHxW in tokens; may be repeated. 21x45x80 on a GPU.")
     ] = None,
@@ -25,13 +46,30 @@ def bench(
     out: Annotated[Path, Option(help="Where the results are stored.")] = Path("bench.json"),
     show: Annotated[Path | None, Option(help="Show these stored results, and run nothing.")] = None,
     plot: Annotated[Path | None, Option(help="Draw the results in this .png or .svg.")] = None,
+    *,
+    video: options.Flags,
 ) -> None:
-    """Time the operator and a training step beside dense attention and the peers installed."""
+    """Time whole videos beside other caches; with no PIPELINE, the operator and a training step."""
     grids: list[Any] = [options.numbers("--grid", text, "21x45x80") for text in grid or []]
     if sweep and (grid or keep or heads or head_dim != 128):
         raise ValueError("--sweep chooses the grids, shares and heads itself")
+    if pipeline is None and (prompt or prompts or only or video):
+        raise ValueError("these options are for whole videos; give a PIPELINE")
     from foveate.bench import plots, suite
     from foveate.devices import best_device
+    from foveate.files import format_of
+
+    if balance:
+        return _balance([(heads or 12, math.prod(size)) for size in grids])
+    if pipeline is not None or (show is not None and format_of(show) == "foveate-curves"):
+        from foveate.bench import curves
+
+        if show is not None:
+            results = curves.load(show)
+        else:
+            results = _compare(str(pipeline), prompt, prompts, only, compile, video, out)
+        _print_curves(results)
+        return None if plot is None else curves.draw(results, plot)
 
     if show is not None:
         results = suite.load(show)
@@ -55,6 +93,58 @@ def bench(
         plots.draw(results, plot)
     if show is None:
         print(f"The results are in {out}")
+
+
+def _compare(
+    pipeline: str,
+    prompt: list[str] | None,
+    prompts: Path | None,
+    only: list[str] | None,
+    compiles: bool | None,
+    video: options.Flags,
+    out: Path,
+) -> dict[str, Any]:
+    from foveate.bench import subjects, videos
+    from foveate.devices import best_device
+    from foveate.generate.prompts import read_prompts
+
+    texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
+    compiles = best_device().type == "cuda" if compiles is None else compiles
+    about = {"pipeline": pipeline, "video": video, "compiled": compiles}
+    methods = videos.chosen_methods(only or ())
+    return videos.run(lambda: subjects.load_subject(pipeline, texts, video), about, methods, out)
+
+
+def _print_curves(results: dict[str, Any]) -> None:
+    from foveate.bench import curves
+    from foveate.bench.methods import FOVEATE, PEERS, WITHOUT
+
+    found, cells = curves.points(results["rows"]), []
+    peers, own = (curves.frontier(found, methods) for methods in (PEERS, [FOVEATE]))
+    for point in found:
+        against = [] if point.method in PEERS else own if point.method == WITHOUT else peers
+        figures = *point[3:], curves.lead(point, against)
+        forms = "{:.2f}×", "{:.1f}", "{:.1f}", "{:.4f}", "{:.1%}", "{:.1f}", "{:+.1f}"
+        shown = ["-" if x is None else f.format(x) for x, f in zip(figures, forms, strict=True)]
+        cells.append([f"{point.method} {point.setting}", *shown])
+    columns = "", "speed", "PSNR dB", "lowest", "SSIM", "work", "peak GiB", "lead dB"
+    print_table(f"Denoising beside dense attention on {results['device']}", columns, cells)
+    print(f"The lead is at equal speed: over the best peer, or for '{WITHOUT}' over {FOVEATE}.")
+    for point in found:
+        if point.not_applicable:
+            options.tell(f"{point.method} {point.setting} is {point}")
+
+
+def _balance(cases: list[tuple[int, int]]) -> None:
+    from foveate.bench import balance
+
+    print(f"Planning 128 ranks and 42 blocks took {balance.planning_seconds():.2f} s")
+    for heads, tokens in cases or ((40, 75_600), (24, 118_800), (12, 75_600)):
+        for planned, by_index in balance.imbalances(heads, tokens):
+            print(
+                f"{heads} heads, {tokens} tokens: the slowest rank is {planned:.1%} over the mean "
+                f"as planned, and {by_index:.1%} by index"
+            )
 
 
 _COLUMNS = {

@@ -28,7 +28,7 @@ def cluster(
     from foveate.bench import layouts, suite
     from foveate.devices import best_device
     from foveate.files import check_writable
-    from foveate.sparsity.config import Config
+    from foveate.policy.config import Config
 
     Config(keep=keep)
     if size and not all(size):

@@ -33,7 +33,7 @@ def compare(
     from foveate import ranks
     from foveate.generate import compare as job
     from foveate.generate.samplers import load_sampler
-    from foveate.sparsity.config import changed
+    from foveate.policy.config import changed
 
     with ranks.launched(timeout):
         sampler = load_sampler(model, *lora or (), image="image" in video)
@@ -70,8 +70,8 @@ def print_comparison(results: dict[str, Any]) -> None:
     if mean["measured_error"] is not None:
         steps = "".join(block["schedule"] for report in reports for block in report["blocks"])
         print(
-            "Attention was exact at {:.0%} of the steps, fresh beside the cache at {:.0%} and "
-            "extrapolated at {:.0%}".format(*(steps.count(mark) / len(steps) for mark in "AF."))
+            "Attention was exact at {:.0%} of the steps, sparse at {:.0%} and "
+            "skipped at {:.0%}".format(*(steps.count(mark) / len(steps) for mark in "AF."))
         )
         print(
             "Reuse erred by {measured_error:.3f}; {predicted_error:.3f} was predicted".format(

@@ -18,7 +18,7 @@ def demo(
     backend: options.Backend = None,
 ) -> None:
     """Train a small model, generate with it, compare with dense attention, and write a report."""
-    from foveate import demo as job
+    from foveate.train import demo as job
 
     report = job.demo(clips, out, {"keep": keep, "backend": backend}, steps)
     print_comparison(report["compare"])

@@ -25,7 +25,7 @@ def generate(
     from foveate.data.video import write_video
     from foveate.files import check_writable
     from foveate.generate.samplers import load_sampler
-    from foveate.sparsity.config import changed
+    from foveate.policy.config import changed
 
     with ranks.launched(timeout):
         sampler = load_sampler(model, *lora or (), image="image" in video)

@@ -34,8 +34,8 @@ def plan(
 ) -> None:
     """Choose a parallel layout for a model and a cluster, and project its time and memory."""
     from foveate.bench.projection import PAPERS, Setup, find_shape, project
-    from foveate.parallel.cluster import Cluster
-    from foveate.sparsity.config import Config
+    from foveate.policy.cluster import Cluster
+    from foveate.policy.config import Config
 
     Config(keep=keep, remote_keys=remote_keys)
     known = Cluster.load(cluster)

@@ -21,7 +21,7 @@ def report(
     points: list[Any] = [options.numbers("--query", text, "8x120x200") for text in query or []]
     if (out := out or run / "report.html").suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise ValueError(f"--out must name an .html file, not {out}")
-    from foveate.report.page import write_report
+    from foveate.train.report import write_report
 
     write_report(run, out, compare, points, image)
     options.tell(f"The report is {out}")

@@ -15,7 +15,7 @@ from foveate.data.clips import Bucket, Piece, shared_out
 from foveate.data.encoders import Encoder
 from foveate.data.manifest import Clip
 from foveate.data.video import Facts, inspect_video
-from foveate.models.kits.kit import Tensors
+from foveate.pipelines.spec import Tensors
 
 _NOTE = "foveate-clip", 1
 _ENTRY = "foveate-cache", 1

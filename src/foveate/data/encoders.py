@@ -11,8 +11,8 @@ from torch import Tensor
 
 from foveate.data import codec, text
 from foveate.devices import best_device, compute_dtype
-from foveate.models.kits import kit_for
-from foveate.models.kits.kit import PATCH, Kit, Tensors
+from foveate.pipelines import spec_for
+from foveate.pipelines.spec import PATCH, PipelineSpec, Tensors
 
 _MOST_POSITIONS = 1024
 
@@ -44,7 +44,7 @@ class Latents(NamedTuple):
 
 class Encoder(ABC):
     latents: Latents
-    kit: Kit
+    spec: PipelineSpec
 
     @property
     @abstractmethod
@@ -64,7 +64,7 @@ class Encoder(ABC):
 
     @torch.no_grad()
     def conditions(self, video: Tensor) -> Tensors:
-        return self.kit.conditions(self, video)
+        return self.spec.conditions(self, video)
 
     def release(self) -> None:  # noqa: B027
         """Give back the memory of any weights. They load again when needed."""
@@ -72,7 +72,7 @@ class Encoder(ABC):
 
 class Builtin(Encoder):
     latents = Latents(codec.CHANNELS, 1, codec.PATCH)
-    kit = kit_for(None)
+    spec = spec_for(None)
 
     def __init__(self, fitted: codec.Codec) -> None:
         self.codec = fitted
@@ -96,8 +96,8 @@ class Pretrained(Encoder):
     """The VAE and the text encoder of a diffusers folder or hub id, each loaded at first use."""
 
     def __init__(self, name: str, image: bool = False) -> None:
-        self.name, self.device, self.kit = name, best_device(), kit_for(name, image)
-        self.latents = Latents(*self.kit.latent_space())
+        self.name, self.device, self.spec = name, best_device(), spec_for(name, image)
+        self.latents = Latents(*self.spec.latent_space())
         self._parts: dict[tuple[str, ...], Any] = {}
 
     @cached_property
@@ -107,17 +107,17 @@ class Pretrained(Encoder):
             (f.name, f.stat()) for part in parts for f in sorted(Path(self.name).glob(f"{part}/*"))
         ]
         marks = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
-        facts = self.kit.PIPELINE, self.kit.vae_config[1], marks
+        facts = self.spec.PIPELINE, self.spec.vae_config[1], marks
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @cached_property
     def vae(self) -> Any:
-        return self.kit.load_vae().to(self.device)
+        return self.spec.load_vae().to(self.device)
 
     def part(self, names: tuple[str, ...]) -> Any:
         """A pipeline with these components alone."""
         if names not in self._parts:
-            pipeline = self.kit.load_pipeline(names, compute_dtype(self.device))
+            pipeline = self.spec.load_pipeline(names, compute_dtype(self.device))
             if absent := [name for name in names if getattr(pipeline, name) is None]:
                 raise ValueError(f"{self.name} has no {absent[0]}")
             self._parts[names] = pipeline.to(self.device)
@@ -125,18 +125,18 @@ class Pretrained(Encoder):
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
-        return self.kit.encode(self.vae, video.to(self.device) / 127.5 - 1)
+        return self.spec.encode(self.vae, video.to(self.device) / 127.5 - 1)
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        pixels = self.kit.decode(self.vae, latents)
+        pixels = self.spec.decode(self.vae, latents)
         if not pixels.isfinite().all():
             raise FloatingPointError("the VAE gave values that are not finite")
         return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
 
     @torch.no_grad()
     def embed(self, caption: str) -> Tensors:
-        return self.kit.embed(self.part(self.kit.TEXT_PARTS), caption)
+        return self.spec.embed(self.part(self.spec.TEXT_PARTS), caption)
 
     def release(self) -> None:
         vars(self).pop("vae", None)

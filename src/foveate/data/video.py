@@ -5,13 +5,15 @@ from contextlib import contextmanager
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import av
 import torch
 from torch import Tensor
 
 from foveate.files import replacing
+
+if TYPE_CHECKING:
+    import av  # loaded only for files, so that making videos does not need it
 
 LARGEST_SIDE = 8192
 
@@ -25,8 +27,10 @@ class Facts(NamedTuple):
 
 
 @contextmanager
-def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator[av.VideoFrame], float]]:
+def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator["av.VideoFrame"], float]]:
     """Yields the frames, and the width of a pixel over its height."""
+    import av
+
     if path.exists() and not path.is_file():
         raise ValueError("it is not a file")
     try:
@@ -47,7 +51,7 @@ def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator[av.Video
         raise ValueError(error.strerror or str(error)) from None
 
 
-def _resampled(frames: Iterable[av.VideoFrame], usual: float, fps: float) -> Iterator[Any]:
+def _resampled(frames: Iterable["av.VideoFrame"], usual: float, fps: float) -> Iterator[Any]:
     """The frame nearest to each tick of `fps`, by timestamps, since a phone's rate varies."""
     last, last_time, origin, tick = None, 0.0, None, 0
     for frame in frames:
@@ -68,7 +72,7 @@ def _resampled(frames: Iterable[av.VideoFrame], usual: float, fps: float) -> Ite
             return
 
 
-def _turns(frame: av.VideoFrame) -> int:
+def _turns(frame: "av.VideoFrame") -> int:
     return round(frame.rotation / 90) % 4
 
 
@@ -94,7 +98,7 @@ def read_video(
     return torch.stack(pictures)
 
 
-def _fit(frame: av.VideoFrame, stretch: float, height: int, width: int) -> Tensor:
+def _fit(frame: "av.VideoFrame", stretch: float, height: int, width: int) -> Tensor:
     turns, shown = _turns(frame), frame.width * stretch
     rows, columns = (width, height) if turns % 2 else (height, width)
     scale = max(rows / frame.height, columns / shown)
@@ -106,6 +110,8 @@ def _fit(frame: av.VideoFrame, stretch: float, height: int, width: int) -> Tenso
 
 def write_video(path: Path, video: Tensor, fps: float) -> None:
     """An H.264 mp4 that browsers play."""
+    import av
+
     with (
         replacing(path) as draft,
         av.open(str(draft.resolve()), "w", "mp4", options={"movflags": "faststart"}) as container,

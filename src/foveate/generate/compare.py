@@ -20,8 +20,7 @@ from foveate.files import check_writable, read_json, write_json, write_text
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.prompts import video_name
 from foveate.generate.samplers import Request, Sampler
-from foveate.reuse.requests import FEWEST_STEPS
-from foveate.sparsity.config import Config, changed
+from foveate.policy.config import Config, changed
 
 RESULTS = "compare.json"
 _FORMAT = "foveate-compare", 1
@@ -60,9 +59,10 @@ def compare(
     warm_up = dataclasses.replace(requests[0], steps=min(4, requests[0].steps))
     with baseline():
         sampler(warm_up, "Warming up dense")
-    reusing = min(FEWEST_STEPS if attention.reuse is not False else 4, requests[0].steps)
     with sampler.accelerated(attention):
-        sampler(dataclasses.replace(warm_up, steps=reusing), "Warming up Foveate")
+        sampler(
+            dataclasses.replace(warm_up, steps=min(12, requests[0].steps)), "Warming up Foveate"
+        )
 
     rows: list[dict[str, Any]] = []
     names: dict[str, str] = {}

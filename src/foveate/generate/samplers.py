@@ -13,15 +13,19 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from foveate import ranks, runs
+from foveate import ranks
+from foveate.data import runs
 from foveate.data.encoders import Encoder
 from foveate.devices import best_device, compute_dtype
-from foveate.models import stored, weights
-from foveate.models.handle import Handle, apply
-from foveate.models.kits.kit import SLOTS, Ask, Tensors
+from foveate.integrations.apply import attach
 from foveate.ops.dense import fastest_dense
+from foveate.pipelines import weights
+from foveate.pipelines.spec import SLOTS, Sampling, Tensors
+from foveate.policy.config import Config, is_dense
 from foveate.progress import bar
-from foveate.sparsity.config import Config, is_dense
+from foveate.runtime import stored
+from foveate.runtime.handle import Handle
+from foveate.runtime.runner import Variant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,39 +70,36 @@ class Sampler:
     def __init__(
         self, transformers: Mapping[str, Any], encoder: Encoder, recipe: runs.Recipe | None
     ) -> None:
-        self.device, self.encoder, kit = best_device(), encoder, encoder.kit
-        self.pipeline = kit.denoiser(transformers, compute_dtype(self.device))
+        self.device, self.encoder, spec = best_device(), encoder, encoder.spec
+        self.pipeline = spec.denoiser(transformers, compute_dtype(self.device))
         self.pipeline.set_progress_bar_config(disable=True)
         self.embed: Callable[[str], Tensors] = functools.lru_cache(4)(encoder.embed)
         self.saved: list[Path] = []
-        size = kit.usual_video() if recipe is None else recipe.video
-        steps, guidance = (40, 2.0) if kit.name is None else kit.SAMPLING
+        size = spec.usual_video() if recipe is None else recipe.video
+        steps, guidance = (40, 2.0) if spec.name is None else spec.SAMPLING
         self.defaults = Request(
             frames=size[0], height=size[1], width=size[2], steps=steps, guidance=guidance
         )
-        self.fps = (recipe and recipe.settings.data.fps) or kit.FPS
+        self.fps = (recipe and recipe.settings.data.fps) or spec.FPS
         self.prompts = recipe.prompts if recipe else ()
 
     @property
     def attention(self) -> Config:
         return stored.read_config(self.saved[-1]) if self.saved else Config()
 
-    def accelerated(self, attention: Config) -> Handle:
+    def accelerated(self, attention: Config, variant: Variant | None = None) -> Handle:
         """Apply `attention`, with the model's predictors if it asks for them, over all ranks."""
         needed = attention.selector == "learned" and not is_dense(attention)
         if needed and self.attention.selector != "learned":
             raise ValueError(
                 "this model has no predictors; `foveate train --tune predictors` fits them"
             )
-        handle = apply(self.pipeline, attention, group=ranks.everyone())
-        for folder in self.saved:
-            handle._load_stored(folder)
-        return handle
+        return attach(self.pipeline, attention, ranks.everyone(), *self.saved, variant=variant)
 
     def request(self, **given: Any) -> Request:
         """The defaults, with whatever is given and not None. Sizes are checked."""
         given = {name: value for name, value in given.items() if value is not None}
-        request, kit = dataclasses.replace(self.defaults, **given), self.encoder.kit
+        request, spec = dataclasses.replace(self.defaults, **given), self.encoder.spec
         for name in ("frames", "height", "width", "steps"):
             if getattr(request, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(request, name)}")
@@ -110,13 +111,13 @@ class Sampler:
                 f"the video alone would take {size / 2**30:,.0f} GiB, more than this machine has; "
                 "try fewer frames or a smaller size"
             )
-        if request.negative_prompt and not kit.TAKES_NEGATIVE:
+        if request.negative_prompt and not spec.TAKES_NEGATIVE:
             raise ValueError("this model's guidance is built in, so it takes no negative prompt")
-        if _read_image(request) is None and kit.NEEDS_IMAGE:
+        if _read_image(request) is None and spec.NEEDS_IMAGE:
             raise ValueError("this model makes a video from an image; give --image")
         return request
 
-    def denoise(self, request: Request, title: str = "Generating") -> Tensor:
+    def denoise(self, request: Request, title: str | None = "Generating") -> Tensor:
         size, dtype = (request.frames, request.height, request.width), compute_dtype(self.device)
         text, negative = (
             {name: x[None].to(self.device, dtype) for name, x in self.embed(caption).items()}
@@ -129,9 +130,9 @@ class Sampler:
                 advance()
                 return {}
 
-            latents = self.encoder.kit.denoise(
+            latents = self.encoder.spec.denoise(
                 self.pipeline,
-                Ask(text, negative, size, shape(*size), generator, _read_image(request)),
+                Sampling(text, negative, size, shape(*size), generator, _read_image(request)),
                 generator=generator,
                 num_inference_steps=request.steps,
                 guidance_scale=request.guidance,
@@ -159,8 +160,8 @@ def load_sampler(name: str, *loras: Path, image: bool = False) -> Sampler:
             raise FileNotFoundError(f"the LoRA {lora} does not exist")
     encoder = runs.encoder_of(model.pipeline, Path(model.name), image)
     transformers = {
-        SLOTS[n]: weights.load_transformer(encoder.kit, *model.place(n + 1), compute_dtype(device))
-        for n in range(1 if encoder.kit.boundary is None else 2)
+        SLOTS[n]: weights.load_transformer(encoder.spec, *model.place(n + 1), compute_dtype(device))
+        for n in range(1 if encoder.spec.boundary is None else 2)
     }
     sampler = Sampler(transformers, encoder, model.recipe)
     folders: Sequence[Path] = [Path(model.name)]

@@ -11,29 +11,34 @@ from torch.nn.functional import scaled_dot_product_attention
 from foveate.ops.state import State
 
 _ATEN = torch.ops.aten
+_FAST = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
+_OTHERS = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 
 
 def fastest_dense() -> AbstractContextManager[object]:
     """A context in which PyTorch tries cuDNN first, which on Hopper beats FlashAttention-2."""
-    return sdpa_kernel(
-        [
-            SDPBackend.CUDNN_ATTENTION,
-            SDPBackend.FLASH_ATTENTION,
-            SDPBackend.EFFICIENT_ATTENTION,
-            SDPBackend.MATH,
-        ],
-        set_priority=True,
-    )
+    return sdpa_kernel([*_FAST, *_OTHERS], set_priority=True)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+    mask = None if key_mask is None else key_mask[:, None, None, :]
+    q, k, v = _by_head(q, k, v)
+    return scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> Tensor:
     """`[batch, tokens, heads, head_dim]` in and out. `key_mask` is bool `[batch, keys]`."""
-    mask = None if key_mask is None else key_mask[:, None, None, :]
     with fastest_dense():
-        out = scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_mask=mask
-        )
-    return out.transpose(1, 2)
+        return _sdpa(q, k, v, key_mask)
+
+
+def attention_of_few(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+    """`dense_attention` for so few queries that only dividing the keys fills a GPU.
+
+    FlashAttention-2 does that.
+    """
+    with sdpa_kernel([*reversed(_FAST), *_OTHERS], set_priority=True):
+        return _sdpa(q, k, v, key_mask)
 
 
 def _by_head(*tensors: Tensor) -> list[Tensor]:

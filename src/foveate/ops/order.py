@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,9 @@ from torch.nn.functional import pad
 from foveate.kernels import GROUP
 
 Grid = tuple[int, int, int]
+
+STRETCHES = (1.0, 4.0, 16.0, 0.25)
+"""The token orders that a model may take, as `cube_order` names them. Stored states index them."""
 
 
 class Layout(NamedTuple):
@@ -32,10 +35,6 @@ class Layout(NamedTuple):
         if self.text_mask is None:
             return x
         return x[:, : self.text_start] if self.text_start else x[:, self.text_mask.shape[1] :]
-
-
-Layouts = Callable[[torch.device, float], Layout]
-"""A sequence's layout on a device, for a stretch."""
 
 
 def key_mask(text_mask: Tensor | None, text_start: int, tokens: int) -> Tensor | None:
@@ -85,6 +84,15 @@ def spread(count: int, among: int, device: torch.device, turn: int = 0) -> Tenso
     edges = stretch * among // count
     mixed = (stretch[:-1] + turn * count + 1) * 2654435761 % 2**31
     return edges[:-1] + (mixed * mixed >> 24) % edges.diff()
+
+
+spread_once = functools.lru_cache(maxsize=256)(torch.inference_mode(False)(spread))
+"""`spread`, for a result that is asked for often and is never changed."""
+
+
+def spread_rows(video: Tensor, count: int, turn: int) -> Tensor:
+    """`count` tokens from all over `video` `[batch, tokens, ...]`, other ones at each `turn`."""
+    return video[:, spread(count, video.shape[1], video.device, turn)]
 
 
 @functools.lru_cache(maxsize=64)

@@ -14,8 +14,8 @@ Lines = list[dict[str, Any]]
 """Of a run's metrics."""
 
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#9ca3af"
-_ACTIONS = {"A": ("anchor", "#1e3a8a"), "F": ("fresh keys and cache", "#60a5fa")}
-_ACTIONS["."] = "extrapolated", "#e5e7eb"
+_ACTIONS = {"A": ("all keys", "#1e3a8a"), "F": ("few keys", "#60a5fa")}
+_ACTIONS["."] = "forecast", "#e5e7eb"
 
 
 def _start(height: float = 3.0) -> tuple[Figure, Any]:

@@ -1,16 +1,11 @@
 """Where chosen queries look, drawn over the frames of a video."""
 
 import io
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
-
-from foveate.generate.samplers import Request, Sampler
-from foveate.models.handle import apply
-from foveate.ops.order import Grid
 
 Point = tuple[int, int, int]
 """A frame, and a pixel's row and column."""
@@ -27,52 +22,10 @@ class Gaze(NamedTuple):
     held: float
 
 
-def default_points(request: Request) -> list[Point]:
-    frame, height, width = request.frames // 2, request.height, request.width
-    return [(frame, height * y // 4, width * x // 4) for y, x in ((2, 2), (1, 1), (3, 3))]
-
-
-def _token(point: Point, request: Request, grid: Grid) -> int:
-    sizes = request.frames, request.height, request.width
-    t, y, x = (at * tokens // size for at, tokens, size in zip(point, grid, sizes, strict=True))
-    return (t * grid[1] + y) * grid[2] + x
-
-
-def look(sampler: Sampler, request: Request, points: Sequence[Point]) -> list[Gaze]:
-    """Dense attention in the middle block, halfway through denoising, as a mean over the heads."""
-    for point in points:
-        sizes = request.frames, request.height, request.width
-        if not all(at < size for at, size in zip(point, sizes, strict=True)):
-            raise ValueError(f"the query {point} lies outside the video, which is {sizes}")
-    seen: list[Tensor] = []  # one for each call
-
-    def watch(engine: Any) -> None:
-        processor = engine.processors[len(engine.processors) // 2]
-        attend = processor.attend
-
-        def attending(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
-            grid = engine.now.grid
-            queries = q[-1, [_token(point, request, grid) for point in points]].float()
-            keys = k[-1, : grid[0] * grid[1] * grid[2]].float()
-            weights = (torch.einsum("qhd,khd->qhk", queries, keys) * q.shape[-1] ** -0.5).softmax(
-                -1
-            )
-            seen.append(weights.mean(1).view(-1, *grid).cpu())
-            return attend(q, k, *rest)
-
-        processor.attend = attending
-
-    with apply(sampler.pipeline, dispatch="dense") as handle:
-        for patch in handle._patches.values():
-            watch(patch.engine)
-        video = sampler(request, "Following queries")
-    calls = max(1, len(seen) // request.steps)  # the first of a step's has the prompt
-    pairs = zip(points, seen[request.steps // 2 * calls], strict=True)
-    return [Gaze(point, _drawn(video, each, point), _held(each)) for point, each in pairs]
-
-
-def _held(weights: Tensor) -> float:
-    return float(weights.flatten().topk(max(1, weights.numel() // 10)).values.sum())
+def gaze_of(video: Tensor, weights: Tensor, point: Point) -> Gaze:
+    """`weights` `[t, h, w]` is the attention of the query at `point` in `video`."""
+    held = weights.flatten().topk(max(1, weights.numel() // 10)).values.sum()
+    return Gaze(point, _drawn(video, weights, point), float(held))
 
 
 def _drawn(video: Tensor, weights: Tensor, point: Point) -> bytes:

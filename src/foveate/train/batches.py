@@ -18,8 +18,8 @@ from torch import Tensor
 from foveate.data.cache import Item, load
 from foveate.data.clips import Bucket
 from foveate.data.encoders import Encoder
-from foveate.models.kits.kit import Example, Kit, Tensors
-from foveate.runs import Settings
+from foveate.data.runs import Settings
+from foveate.pipelines.spec import Example, PipelineSpec, Tensors
 from foveate.train.step import Batch
 
 Cursors = dict[str, int]
@@ -51,7 +51,7 @@ class Draw(NamedTuple):
 
 
 def to_batch(
-    windows: Sequence[Window], kit: Kit, settings: Settings, device: torch.device
+    windows: Sequence[Window], spec: PipelineSpec, settings: Settings, device: torch.device
 ) -> Batch:
     def send(x: Tensor) -> Tensor:
         return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
@@ -61,10 +61,10 @@ def to_batch(
     for part, window in zip(noise, windows, strict=True):
         part.normal_(generator=generator.manual_seed(window.seed))
     normal = torch.tensor([window.normal for window in windows])
-    level = kit.levels(normal, settings.shift, settings.spread, settings.transformer)
+    level = spec.levels(normal, settings.shift, settings.spread, settings.transformer)
     text = send(torch.stack([window.text for window in windows])).float()
     extra = {n: send(torch.stack([w.extra[n] for w in windows])).float() for n in windows[0].extra}
-    return Batch(Example(clean, noise, send(level), text, extra), kit)
+    return Batch(Example(clean, noise, send(level), text, extra), spec)
 
 
 class Batches:
@@ -75,7 +75,7 @@ class Batches:
         for item in items:
             self.buckets[item.bucket].append(item)
         self.uncaptioned, self.settings = uncaptioned, settings
-        self.latents, self.kit = encoder.latents, encoder.kit
+        self.latents, self.spec = encoder.latents, encoder.spec
         self._shuffled = functools.lru_cache(2 * len(self.buckets))(self._shuffle)
 
     def _shuffle(self, bucket: Bucket, epoch: int) -> list[Item]:
@@ -122,4 +122,6 @@ class Batches:
     def split(self, drawn: Draw, device: torch.device) -> list[Batch]:
         size, windows = self.size(drawn.step), drawn.windows
         starts = range(0, len(windows), size)
-        return [to_batch(windows[at : at + size], self.kit, self.settings, device) for at in starts]
+        return [
+            to_batch(windows[at : at + size], self.spec, self.settings, device) for at in starts
+        ]

@@ -12,8 +12,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from foveate import files, ranks, runs
-from foveate.models.handle import Handle
+from foveate import files, ranks
+from foveate.data import runs
+from foveate.runtime.handle import Handle
 from foveate.train.batches import Cursors
 from foveate.train.step import trainable
 

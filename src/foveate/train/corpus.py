@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from foveate import ranks, runs
+from foveate import ranks
+from foveate.data import runs
 from foveate.data.cache import Cache, Item
 from foveate.data.clips import Bucket, Survey, survey
 from foveate.data.codec import Codec

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from foveate import ranks
+from foveate.data.runs import Recipe, Settings
 from foveate.devices import best_device
-from foveate.models import stored
-from foveate.models.handle import Handle
-from foveate.models.kits.kit import PATCH
+from foveate.pipelines.spec import PATCH
+from foveate.policy.config import Config
 from foveate.progress import bar, say
-from foveate.runs import Recipe, Settings
-from foveate.sparsity.config import Config
+from foveate.runtime import stored
+from foveate.runtime.handle import Handle
 from foveate.train import checkpoint, review, weights
 from foveate.train.batches import Batches, Draw
 from foveate.train.checkpoint import Progress
@@ -122,7 +122,7 @@ class Loop:
                 advance(self._after(drawn, caught))
         if self.progress.step > done:
             say(str(self.handle.report()))
-        weights.export(self.run, self.model, self.handle, corpus.encoder.kit, settings)
+        weights.export(self.run, self.model, self.handle, corpus.encoder.spec, settings)
 
     def _after(self, drawn: Draw, caught: list[int]) -> str | None:
         """Whatever is due after a step. Returns a note for the progress bar."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from foveate import runs
+from foveate.data import runs
 from foveate.files import write_text
 
 _VERSION = 1

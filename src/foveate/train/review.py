@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from foveate import ranks, runs
+from foveate import ranks
+from foveate.data import runs
 from foveate.data.cache import Item, load
 from foveate.data.encoders import Encoder
+from foveate.data.runs import Recipe, Settings
 from foveate.data.video import write_video
 from foveate.devices import autocast, best_device
 from foveate.generate.samplers import Sampler
-from foveate.runs import Recipe, Settings
 from foveate.train.batches import Window, to_batch
 from foveate.train.corpus import Corpus
 from foveate.train.step import Batch, loss_of
@@ -35,7 +36,7 @@ def held_out_batches(
         frames = slice(encoder.latents.shape(*item.bucket)[1])
         normal = NormalDist().inv_cdf((number % count + 0.5) / count)
         window = Window.of(load(item.latents), frames, load(item.text), normal, number)
-        yield to_batch([window], encoder.kit, settings, best_device()), number < count
+        yield to_batch([window], encoder.spec, settings, best_device()), number < count
 
 
 @torch.no_grad()

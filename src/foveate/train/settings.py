@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foveate import runs
+from foveate.data import runs
 from foveate.data.encoders import Builtin, Pretrained
+from foveate.data.runs import Model, Recipe, Settings
 from foveate.data.tables import read_text
 from foveate.devices import best_device
-from foveate.models.kits import kit_for
 from foveate.ops.attention import DEFAULT_KEEP
-from foveate.runs import Model, Recipe, Settings
-from foveate.sparsity.config import PLACEMENT, is_dense
+from foveate.pipelines import spec_for
+from foveate.policy.config import PLACEMENT, is_dense
 from foveate.train.presets import PRESETS, default_preset
 
 Given = dict[str, Any]
@@ -86,24 +86,24 @@ def _defaults(model: str | Model, tune: str) -> Given:
     attention = {"keep": DEFAULT_KEEP, "selector": "learned", "dispatch": "sparse"}
     if isinstance(model, str):
         return {**PRESETS[model].settings, "attention": attention}
-    kit = kit_for(model.pipeline)
+    spec = spec_for(model.pipeline)
     steps = 200 if tune == "predictors" else 1000
     if model.pipeline is not None and tune != "predictors":
         attention["dispatch"] = "auto"
     if model.recipe is None:
-        found = kit.training_defaults() | {"learning_rate": _RATES.get(tune, 0.0)}
+        found = spec.training_defaults() | {"learning_rate": _RATES.get(tune, 0.0)}
     else:
         was = model.recipe.settings
         found = was.model_dump(include={"shift", "spread", "checkpointing", "data", "transformer"})
         found["data"]["cache"] = None
         found["learning_rate"] = 2e-4 if model.pipeline is None else _RATES.get(tune, 0.0)
-    if kit.boundary is not None or kit.NEEDS_IMAGE:
+    if spec.boundary is not None or spec.NEEDS_IMAGE:
         found["log"] = {"sample_every": 0}
     return {
         **found,
         "steps": steps,
         "attention": attention,
-        "lora": {"targets": kit.lora_targets()},
+        "lora": {"targets": spec.lora_targets()},
     }
 
 
@@ -134,12 +134,12 @@ def _check(job: Job) -> None:
         settings.attention.selector != "learned" or is_dense(settings.attention)
     ):
         raise ValueError("tune='predictors' needs selector='learned', and sparse attention")
-    kit = kit_for(job.pipeline)
+    spec = spec_for(job.pipeline)
     latents = Builtin.latents if job.pipeline is None else Pretrained(job.pipeline).latents
-    plain = kit.boundary is None and not kit.NEEDS_IMAGE
-    if settings.encoders is not None and not (plain and kit.ADAPTER is Builtin.kit.ADAPTER):
+    plain = spec.boundary is None and not spec.NEEDS_IMAGE
+    if settings.encoders is not None and not (plain and spec.MODEL is Builtin.spec.MODEL):
         raise ValueError("encoders must name a Wan text-to-video pipeline with one transformer")
-    if settings.transformer == 2 and kit.boundary is None:
+    if settings.transformer == 2 and spec.boundary is None:
         raise ValueError("transformer=2 is for Wan 2.2's models with two; this one has one")
     if settings.log.sample_every and not plain:
         raise ValueError("log.sample_every must be 0 for a model with two transformers or an image")

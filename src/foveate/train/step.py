@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from foveate.devices import autocast
-from foveate.models.kits import kit_for
-from foveate.models.kits.kit import Example, Kit
+from foveate.pipelines import spec_for
+from foveate.pipelines.spec import Example, PipelineSpec
 
 
 class Batch(NamedTuple):
     example: Example
-    kit: Kit = kit_for(None)
+    spec: PipelineSpec = spec_for(None)
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -33,7 +33,7 @@ def whole(x: Tensor) -> Tensor:
 
 def loss_of(model: nn.Module, batch: Batch) -> Tensor:
     with autocast(batch.example.clean.device):
-        return batch.kit.loss(model, batch.example)
+        return batch.spec.loss(model, batch.example)
 
 
 def loss_and_gradients(model: nn.Module, batches: Sequence[Batch]) -> Tensor:

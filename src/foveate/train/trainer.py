@@ -7,14 +7,15 @@ from pathlib import Path
 
 import filelock
 
-from foveate import ranks, runs
+from foveate import ranks
+from foveate.data import runs
 from foveate.data.manifest import read_manifest
+from foveate.data.runs import Recipe
 from foveate.devices import best_device, compute_dtype
 from foveate.files import remove_partial
-from foveate.models.handle import apply
+from foveate.integrations.apply import apply
 from foveate.ops.backends import resolve
 from foveate.progress import say
-from foveate.runs import Recipe
 from foveate.train import checkpoint, corpus, weights
 from foveate.train.loop import Attach, Loop
 from foveate.train.settings import Given, Job, new_job, resumed_job

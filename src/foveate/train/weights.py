@@ -9,16 +9,17 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from foveate import ranks, runs
+from foveate import ranks
+from foveate.data import runs
 from foveate.data.cache import load
+from foveate.data.runs import Lora, Settings
 from foveate.devices import compute_dtype
 from foveate.files import replacing
-from foveate.models import stored
-from foveate.models import weights as files
-from foveate.models.handle import Handle
-from foveate.models.kits.kit import SLOTS, Kit
-from foveate.runs import Lora, Settings
-from foveate.sparsity.config import is_dense
+from foveate.pipelines import weights as files
+from foveate.pipelines.spec import SLOTS, PipelineSpec
+from foveate.policy.config import is_dense
+from foveate.runtime import stored
+from foveate.runtime.handle import Handle
 from foveate.train.corpus import Corpus
 from foveate.train.presets import PRESETS
 from foveate.train.settings import Job
@@ -27,7 +28,7 @@ from foveate.train.step import trainable, whole
 
 def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
     """Under torchrun each block is sharded as it arrives, so no GPU ever holds the whole model."""
-    settings, dtype, kit = job.settings, compute_dtype(device), corpus.encoder.kit
+    settings, dtype, spec = job.settings, compute_dtype(device), corpus.encoder.spec
     mesh = None
     if ranks.joined() and settings.tune != "predictors":
         mesh = init_device_mesh(device.type, (ranks.count(),))
@@ -46,11 +47,11 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
             model = files.new_transformer(PRESETS[settings.model].config(*widths), place)
         else:
             full = settings.tune == "full"
-            model = files.load_transformer(kit, *job.start(), torch.float32 if full else dtype)
+            model = files.load_transformer(spec, *job.start(), torch.float32 if full else dtype)
             model.requires_grad_(full)
             if settings.tune == "lora":
                 _add_lora(model, settings.lora)
-            for block in kit.ADAPTER.blocks(model):
+            for block in spec.MODEL.blocks(model).values():
                 place(block)
     if mesh is None:
         model.to(device)
@@ -59,7 +60,7 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
     if settings.checkpointing:
         model.enable_gradient_checkpointing()
     if settings.compile and device.type == "cuda":
-        files.compile_blocks(kit.ADAPTER.blocks(model))
+        files.compile_blocks(spec.MODEL.blocks(model).values())
     return model.train()
 
 
@@ -76,7 +77,7 @@ def _add_lora(model: Any, lora: Lora) -> None:
         weight.data = weight.data.float()
 
 
-def export(run: Path, model: Any, handle: Handle, kit: Kit, settings: Settings) -> None:
+def export(run: Path, model: Any, handle: Handle, spec: PipelineSpec, settings: Settings) -> None:
     """Write what was trained, and beside it how its attention should run."""
     weights = {}
     for name, weight in trainable(model).items():
@@ -95,9 +96,9 @@ def export(run: Path, model: Any, handle: Handle, kit: Kit, settings: Settings) 
             stored.write(run, config, state)
         if settings.tune == "full":
             with replacing(run / runs.TRANSFORMER) as draft:
-                files.save_transformer(kit, model, weights, draft)
+                files.save_transformer(spec, model, weights, draft)
         elif settings.tune == "lora":
             with replacing(run / runs.LORA) as draft:
-                files.save_lora(kit, model, weights, draft)
+                files.save_lora(spec, model, weights, draft)
 
     ranks.first(write)

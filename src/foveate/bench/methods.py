@@ -1,0 +1,102 @@
+"""The ways to make a video faster that the benchmark compares, each at several settings."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
+
+import diffusers
+from diffusers import DiffusionPipeline, ModelMixin
+
+from foveate.integrations.apply import attach
+from foveate.pipelines.spec import SLOTS
+from foveate.policy.config import PRESETS, Config
+from foveate.policy.plans import Rules
+from foveate.runtime.handle import Handle
+from foveate.runtime.runner import Variant
+
+FOVEATE, SMALL_CACHE, WITHOUT = "Foveate", "Foveate in 1 GiB", "Foveate without"
+PEERS = "SeaCache", "FirstBlockCache", "cache-dit"
+
+
+class Method(NamedTuple):
+    """`enabled` is a context in which a pipeline uses the method at this `setting`."""
+
+    name: str
+    setting: str
+    enabled: Callable[[DiffusionPipeline], AbstractContextManager[Handle | None]]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.setting}"
+
+
+def transformers_of(pipeline: DiffusionPipeline) -> list[ModelMixin]:
+    return [model for slot in SLOTS if (model := getattr(pipeline, slot, None)) is not None]
+
+
+def foveate_with(name: str, setting: str, config: Config, rules: Rules | None = None) -> Method:
+    variant = Variant(rules or Rules())
+    return Method(name, setting, lambda pipeline: attach(pipeline, config, variant=variant))
+
+
+@contextmanager
+def _diffusers_cache(config: object, pipeline: DiffusionPipeline) -> Iterator[None]:
+    try:
+        for model in transformers_of(pipeline):
+            model.enable_cache(config)
+        yield
+    finally:
+        for model in transformers_of(pipeline):
+            if getattr(model, "is_cache_enabled", False):
+                model.disable_cache()
+
+
+@contextmanager
+def _cache_dit(
+    threshold: float, first: int, order: int, pipeline: DiffusionPipeline
+) -> Iterator[None]:
+    import cache_dit
+
+    config = cache_dit.DBCacheConfig(
+        Fn_compute_blocks=1, residual_diff_threshold=threshold, max_warmup_steps=first
+    )
+    taylor = cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=order) if order else None
+    cache_dit.enable_cache(pipeline, cache_config=config, calibrator_config=taylor)
+    try:
+        yield
+    finally:
+        cache_dit.disable_cache(pipeline)
+
+
+def sea_cache(threshold: float, first: int, run: int) -> Method:
+    config = diffusers.SeaCacheConfig(threshold, retention_steps=first, max_consecutive_cached=run)
+    setting = f"{threshold:g}, {first} first, runs of {run}"
+    return Method("SeaCache", setting, functools.partial(_diffusers_cache, config))
+
+
+def first_block_cache(threshold: float) -> Method:
+    enabled = functools.partial(_diffusers_cache, diffusers.FirstBlockCacheConfig(threshold))
+    return Method("FirstBlockCache", f"{threshold:g}", enabled)
+
+
+def cache_dit(threshold: float, first: int, order: int) -> Method:
+    setting = f"{threshold:g}, {first} first" + ", TaylorSeer" * bool(order)
+    return Method("cache-dit", setting, functools.partial(_cache_dit, threshold, first, order))
+
+
+def all_methods() -> list[Method]:
+    small = functools.partial(Config, cache_gib=1.0, offload_gib=0.0)
+    choices = [field.name for field in dataclasses.fields(Rules)]
+    return [
+        *(foveate_with(FOVEATE, preset, Config(tolerance=preset)) for preset in PRESETS),
+        *(foveate_with(SMALL_CACHE, each, small(tolerance=each)) for each in PRESETS),
+        foveate_with(WITHOUT, "sparse attention", Config(dispatch="dense", reuse=True)),
+        *(
+            foveate_with(WITHOUT, choice.replace("_", " "), Config(), Rules(**{choice: False}))
+            for choice in choices
+        ),
+        *(sea_cache(*each) for each in ((0.25, 1, 2), (0.35, 2, 3), (0.45, 3, 5), (0.9, 3, 8))),
+        *(first_block_cache(threshold) for threshold in (0.06, 0.1, 0.2)),
+        *(cache_dit(*each) for each in ((0.08, 8, 0), (0.15, 4, 1), (0.3, 4, 1))),
+    ]

@@ -1,0 +1,153 @@
+"""The video benchmark: time, fidelity and memory, all from the same videos."""
+
+import dataclasses
+import datetime
+import fnmatch
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate.bench import curves
+from foveate.bench.methods import FOVEATE, PEERS, Method, all_methods, foveate_with, transformers_of
+from foveate.bench.subjects import Case, Subject
+from foveate.bench.suite import versions
+from foveate.devices import best_device, device_name
+from foveate.files import check_writable, write_json
+from foveate.generate.fidelity import psnr, ssim
+from foveate.ops.dense import fastest_dense
+from foveate.pipelines.weights import compile_blocks
+from foveate.policy.config import Config
+from foveate.progress import say
+
+_WARM_UP_STEPS = 4
+
+
+def chosen_methods(patterns: Sequence[str]) -> list[Method]:
+    """Those whose names and settings match any of the `patterns`, or all."""
+    methods = all_methods()
+    for pattern in patterns:
+        if not fnmatch.filter(map(str, methods), pattern):
+            raise ValueError(
+                f"no method matches {pattern!r}; they are {'; '.join(map(str, methods))}"
+            )
+    return [m for m in methods if any(fnmatch.fnmatch(str(m), p) for p in patterns or ["*"])]
+
+
+class _Bench:
+    """Makes and measures videos. Every method gets the same compiled blocks, and cuDNN."""
+
+    def __init__(self, subject: Subject, compiles: bool) -> None:
+        self.pipeline, self.device = subject.pipeline, best_device()
+        self.blocks_run = 0
+        self._warm: list[object] = []
+        for model in transformers_of(self.pipeline):
+            kinds = model._repeated_blocks or model._no_split_modules
+            blocks = [each for each in model.modules() if type(each).__name__ in kinds]
+            if compiles:
+                compile_blocks(blocks)
+            for block in blocks:
+                block.forward = self._counted(block.forward)
+
+    def _counted(self, forward: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(forward)
+        def counted(*args: object, **kwargs: object) -> object:
+            self.blocks_run += 1
+            return forward(*args, **kwargs)
+
+        return counted
+
+    def warm_up(self, case: Case, method: Method | None) -> None:
+        """Compile what a method needs at this size, which is no part of its time."""
+        ours = method is not None and method.name.startswith(FOVEATE)
+        if (key := (case.size, FOVEATE if ours else method and method.name)) in self._warm:
+            return
+        self._warm.append(key)
+        methods = [method]
+        if ours:  # forced, so that every kernel runs however few the steps
+            forced = Config(dispatch="sparse", reuse=True, tolerance=1.0)
+            configs = forced, dataclasses.replace(forced, cache_gib=0, offload_gib=0)
+            methods = [foveate_with(FOVEATE, "", config) for config in configs]
+        for each in methods:
+            self.make(case, each, _WARM_UP_STEPS)
+
+    def make(
+        self, case: Case, method: Method | None, steps: int | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """A video, dense if there is no `method`, and the figures of its denoising."""
+        on_gpu = self.device.type == "cuda"
+        enabled = method.enabled(self.pipeline) if method else nullcontext()
+        with enabled as handle, fastest_dense():
+            if on_gpu:
+                torch.cuda.synchronize()
+                torch.cuda.reset_peak_memory_stats()
+            self.blocks_run, start = 0, time.perf_counter()
+            latents = case.denoise(steps)
+            if on_gpu:
+                torch.cuda.synchronize()
+            figures: dict[str, Any] = {"seconds": time.perf_counter() - start}
+        figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
+        figures["blocks_run"] = self.blocks_run
+        if handle and (report := handle.report()).request:
+            figures |= {"work": report.work, "cache": report.cache}
+            figures["request"] = dataclasses.asdict(report.request)
+        return case.decode(latents).cpu(), figures
+
+    def row(
+        self, case: Case, method: Method, dense: tuple[Tensor, dict[str, Any]]
+    ) -> dict[str, Any]:
+        try:
+            self.warm_up(case, method)
+            video, figures = self.make(case, method)
+        except Exception as error:
+            if method.name not in PEERS:
+                raise
+            return {"not_applicable": f"{type(error).__name__}: {error}"[:200]}
+        if method.name in PEERS and figures["blocks_run"] == dense[1]["blocks_run"]:
+            return {"not_applicable": "it skipped nothing"}
+        pair = dense[0].to(self.device), video.to(self.device)
+        decibels = psnr(*pair)
+        figures |= {f"dense_{name}": value for name, value in dense[1].items()}
+        return {
+            "psnr": decibels if math.isfinite(decibels) else None,
+            "ssim": ssim(*pair),
+            **figures,
+        }
+
+
+def run(
+    load: Callable[[], Subject], about: dict[str, Any], methods: Sequence[Method], out: Path
+) -> dict[str, Any]:
+    """Add the rows that `out` lacks, and write it after each. `about` says what is measured.
+
+    A request's dense video is made again on resuming, so each ratio is of one run.
+    """
+    check_writable(out.parent)
+    about = {**about, "device": device_name(best_device())}
+    results = curves.load(out) if out.exists() else {**about, "rows": []}
+    if other := [name for name in about if results.get(name) != about[name]]:
+        raise ValueError(f"{out} was made with another {other[0]}; give another --out")
+    results |= {"date": datetime.date.today().isoformat()}
+    results["software"] = versions("triton", "diffusers", "cache-dit")
+    done = {(row["method"], row["setting"], row["prompt"]) for row in results["rows"]}
+    subject = load()
+    bench = _Bench(subject, about["compiled"])
+    for prompt, case in subject.cases.items():
+        if not (left := [each for each in methods if (*each[:2], prompt) not in done]):
+            continue
+        bench.warm_up(case, None)
+        dense = bench.make(case, None)
+        say(f"{prompt}, dense: {dense[1]['seconds']:.2f} s")
+        for method in left:
+            row = {"method": method.name, "setting": method.setting, "prompt": prompt}
+            results["rows"].append(row := row | bench.row(case, method, dense))
+            write_json(out, *curves.FORMAT, results)
+            (point,) = curves.points([row])
+            say(f"{prompt}, {method}: {point}")
+    return results

@@ -1,0 +1,1 @@
+"""What a request stores from one denoising step for later ones."""

@@ -1,0 +1,39 @@
+"""A model's outputs, from which later ones are forecast."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+
+class Output(NamedTuple):
+    """What a model returned: its tensors, and how they were packed."""
+
+    tensors: list[Tensor]
+    packing: TreeSpec
+
+    @classmethod
+    def of(cls, returned: object) -> "Output | None":
+        """None unless it holds tensors of floats alone."""
+        leaves, packing = tree_flatten(returned)
+        floats = leaves and all(isinstance(x, Tensor) and x.is_floating_point() for x in leaves)
+        return cls(leaves, packing) if floats else None
+
+    def copy(self) -> "Output":
+        return self._replace(tensors=[x.clone() for x in self.tensors])
+
+    def packed(self) -> object:
+        return tree_unflatten(self.tensors, self.packing)
+
+
+def blended(outputs: Sequence[Output], weights: Sequence[float]) -> Output:
+    """Their weighted sum, which is rounded once."""
+    sums = []
+    for first, *others in zip(*(output.tensors for output in outputs), strict=True):
+        total = first.to(torch.promote_types(first.dtype, torch.float32)) * weights[0]
+        for x, weight in zip(others, weights[1:], strict=True):
+            total.add_(x, alpha=weight)
+        sums.append(total.to(first.dtype))
+    return outputs[-1]._replace(tensors=sums)

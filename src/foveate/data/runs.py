@@ -1,0 +1,181 @@
+"""A run's folder: the recipe that made a model, and where its parts lie."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import Field
+
+from foveate import ranks
+from foveate.data.clips import Bucket, Data, Frames
+from foveate.data.codec import Codec
+from foveate.data.encoders import Builtin, Encoder, Pretrained
+from foveate.files import read_json, write_json
+from foveate.pipelines import spec_for
+from foveate.pipelines.spec import SLOTS
+from foveate.policy.config import Config
+from foveate.runtime import stored
+from foveate.schema import Count, Positive, Section, Whole
+
+RECIPE = "run.json"
+CLIPS = "clips.json"
+TRANSFORMER = "transformer"
+LORA = "pytorch_lora_weights.safetensors"
+CODEC = "codec.safetensors"
+CHECKPOINTS = "checkpoints"
+CACHE = "cache"
+METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
+SAMPLES = "samples"
+COMPARISON = "compare"
+
+_FORMAT = "foveate-run", 1
+
+
+class Short(Section):
+    """The first steps take short windows, with dense attention: they teach scenes cheaply."""
+
+    steps: Whole = 0
+    frames: Frames = 1
+    batch: Count = 8
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] = 32
+    alpha: Positive | None = None
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] = Builtin.spec.lora_targets()
+
+
+class Log(Section):
+    every: Count = 20
+    validate_every: Whole = 500
+    sample_every: Whole = 1000
+    prompts: tuple[str, ...] = ()
+    checkpoint_every: Whole = 0
+    checkpoint_seconds: Positive = 300
+    checkpoints_kept: Count = 2
+
+
+class Settings(Section):
+    """A training config. The manual describes each key."""
+
+    model: str
+    encoders: str | None = None
+    tune: Literal["full", "lora", "predictors"] = "full"
+    transformer: Literal[1, 2] = 1
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    steps: Count
+    batch: Count = 1
+    accumulate: Count = 1
+    context: Count = 1
+    learning_rate: Annotated[float, Field(ge=0)]
+    warm_up_steps: Whole = 50
+    decay_steps: Whole = 0
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    max_grad_norm: Positive = 1.0
+    shift: Positive
+    spread: Positive
+    uncaptioned: Annotated[float, Field(ge=0, le=1)] = 0.1
+    checkpointing: bool
+    compile: bool = True
+    timeout: Positive = ranks.TIMEOUT
+    attention: Config
+    data: Data
+    short: Short = Short()
+    lora: Lora = Lora()
+    log: Log = Log()
+
+    def replica(self) -> tuple[int, int]:
+        """This rank's place among those that train on different windows, and their count."""
+        return ranks.rank() // self.context, ranks.count() // self.context
+
+
+class Recipe(Section):
+    """Everything that a run's weights depend on, its clips aside.
+
+    Attributes:
+        base: the run, folder or hub id whose transformer it began with. None from scratch.
+        pipeline: the folder or hub id with its VAE and text encoder. None for the built-in ones.
+        video: the most common bucket, which is the default size of a generated video.
+    """
+
+    settings: Settings
+    base: str | None
+    pipeline: str | None
+    video: Bucket
+    prompts: tuple[str, ...]
+
+    def save(self, run: Path) -> None:
+        write_json(run / RECIPE, *_FORMAT, self.model_dump(mode="json"))
+
+    @classmethod
+    def load(cls, run: Path) -> Self:
+        stored = read_json(run / RECIPE, *_FORMAT)
+        try:
+            return cls.parse(stored)
+        except ValueError as error:
+            raise ValueError(f"{run / RECIPE} cannot be used: {error}") from None
+
+
+class Model(NamedTuple):
+    """Where a trained model's parts are: in a run, a diffusers folder or the hub.
+
+    `weights` has the transformer, and `pipeline` is as in `Recipe`.
+    """
+
+    name: str
+    weights: str
+    pipeline: str | None
+    recipe: Recipe | None = None
+
+    def place(self, transformer: int) -> tuple[str, str]:
+        """The model and the subfolder that hold the first or the second transformer."""
+        if self.recipe is None or self.weights == self.pipeline:
+            return self.weights, SLOTS[transformer - 1]
+        if transformer == self.recipe.settings.transformer:
+            return self.weights, TRANSFORMER
+        return str(self.pipeline), SLOTS[transformer - 1]
+
+    @property
+    def lora(self) -> Path | None:
+        has_one = self.recipe is not None and self.recipe.settings.tune == "lora"
+        return Path(self.name) / LORA if has_one else None
+
+
+def encoder_of(pipeline: str | None, run: Path, image: bool = False) -> Encoder:
+    spec_for(pipeline, image)
+    return Builtin(Codec.load(run / CODEC)) if pipeline is None else Pretrained(pipeline, image)
+
+
+def find_model(name: str) -> Model:
+    """`name` is a run, a diffusers folder or a hub id. No weights are read."""
+    path = Path(name)
+    if (path / RECIPE).is_file():
+        return _finished_run(path.resolve())
+    if path.exists() and not (path / "model_index.json").is_file():
+        raise FileNotFoundError(f"{name} has neither a {RECIPE} nor a model_index.json")
+    hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.is_dir()
+    if not path.exists() and not hub_id:
+        raise FileNotFoundError(f"{name} does not exist, and is not a hub id")
+    name = str(path.resolve()) if path.exists() else name
+    try:
+        spec_for(name)
+    except OSError as error:
+        raise OSError(
+            f"cannot load {name}; check its name, your access and the network. {error}"
+        ) from None
+    return Model(name, name, name)
+
+
+def _finished_run(run: Path) -> Model:
+    recipe = Recipe.load(run)
+    tune = recipe.settings.tune
+    if not (run / {"full": TRANSFORMER, "lora": LORA, "predictors": stored.NAME}[tune]).exists():
+        raise FileNotFoundError(f"{run} has not finished training; repeat its train command")
+    weights = str(run) if tune == "full" or recipe.base is None else recipe.base
+    for needed in (weights, recipe.pipeline):
+        if needed is not None and Path(needed).is_absolute() and not Path(needed).exists():
+            raise FileNotFoundError(
+                f"{run} needs {needed}, which is gone; put its new place in {RECIPE}"
+            )
+    return Model(str(run), weights, recipe.pipeline, recipe)

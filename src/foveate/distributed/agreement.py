@@ -1,0 +1,79 @@
+"""The collectives by which a group's ranks learn where they are, and that they run the same job."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from foveate.distributed.transport import patiently
+
+_WAVES = (0.0, 0.61, 1.37, 2.23, 2.91)
+_ROUNDING = 1e-3
+
+
+def gathered(group: dist.ProcessGroup, x: Tensor) -> Tensor:
+    """Every rank's `x`, stacked."""
+    parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
+    with patiently():
+        dist.all_gather(parts, x.contiguous(), group=group)
+    return torch.stack(parts)
+
+
+def digest(text: str) -> int:
+    """Short enough for a float64."""
+    return int(hashlib.sha256(text.encode()).hexdigest()[:12], 16)
+
+
+def surroundings(
+    group: dist.ProcessGroup, device: torch.device, figures: Sequence[float] = ()
+) -> tuple[tuple[int, ...], list[float]]:
+    """Each rank's node, and the lowest that any rank has of each of the `figures`."""
+    # Containers and namespaces can share a host name. torchrun tells their agents apart.
+    node = digest(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}")
+    own = torch.tensor([node, *figures], dtype=torch.float64, device=device)
+    names, *others = gathered(group, own).T.tolist()
+    known = list(dict.fromkeys(names))
+    return tuple(map(known.index, names)), list(map(min, others))
+
+
+def same_job(
+    group: dist.ProcessGroup, settings: str, tensors: Mapping[str, Tensor], device: torch.device
+) -> None:
+    """Every rank raises if any has other settings or shapes."""
+    shapes = repr([(name, tuple(x.shape), x.dtype) for name, x in tensors.items()])
+    seen = gathered(group, torch.tensor([digest(settings), digest(shapes)], device=device)).cpu()
+    for column, (what, own) in enumerate((("settings", settings), ("shapes", shapes))):
+        if (seen[:, column] != seen[0, column]).any():
+            raise ValueError(f"the ranks of a group were given different {what}; here, {own}")
+
+
+def _sketch(x: Tensor) -> Tensor:
+    """A tensor's norm and a few of its projections, which tell it from any other."""
+    values = x.detach().flatten().float()
+    place = (torch.arange(len(values), device=x.device) % 65521).float()
+    return torch.stack([values.norm(), *((values * (place * w).cos()).sum() for w in _WAVES)])
+
+
+def same_inputs(
+    group: dist.ProcessGroup,
+    tensors: Mapping[str, Tensor],
+    news: Sequence[float],
+    device: torch.device,
+) -> Tensor:
+    """Every rank raises if any has other values. Every rank's `news` comes back, on the host."""
+    own = [_sketch(x).to(device, torch.float64) for x in tensors.values()]
+    own.append(torch.tensor(news, dtype=torch.float64, device=device))
+    sketches, heard = gathered(group, torch.cat(own)).cpu().tensor_split([-len(news)], 1)
+    sketches = sketches.view(len(sketches), len(tensors), 1 + len(_WAVES))
+    apart = (sketches - sketches[0]).abs() > _ROUNDING * sketches[0, :, :1]
+    for name, differs in zip(tensors, apart.any(2).any(0).tolist(), strict=True):
+        if differs:
+            raise ValueError(
+                f"the ranks of a group were given different {name}; give every rank the same "
+                "input, and a generator with the same seed"
+            )
+    return heard

@@ -1,0 +1,176 @@
+"""The ranks that share one video, and how they agree on the layout of each pass."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from foveate.distributed import agreement
+from foveate.distributed.division import Division
+from foveate.distributed.parts import Parts
+from foveate.distributed.transport import Transport
+from foveate.ops.attention import DEFAULT_KEEP
+from foveate.ops.order import Grid
+from foveate.ops.selector import Selector
+from foveate.policy import layout_costs
+from foveate.policy.balance import by_index, shard_sizes
+from foveate.policy.cluster import Cluster
+from foveate.policy.config import Config
+from foveate.policy.costs import Device, Shape
+from foveate.policy.layout_costs import Block, Job
+from foveate.policy.layouts import Choice, choose
+from foveate.policy.plans import StepPlan
+from foveate.policy.splits import Split, named_splits
+
+_MOVED = 0.02  # of the keys that are fetched; less is not worth a new plan
+
+
+class Share(NamedTuple):
+    """The most that a rank attends for, and the groups of ranks in other nodes that it sees.
+
+    `far_cost` is as in `Setup`.
+    """
+
+    tokens: int
+    heads: int
+    far: int
+    far_cost: float
+
+
+class Group:
+    """A *team* is the ranks that run one pass: all of them, or half for each guidance branch."""
+
+    def __init__(self, group: dist.ProcessGroup | DeviceMesh, config: Config) -> None:
+        if isinstance(group, DeviceMesh) and group.ndim == 1:
+            group = group.get_group()
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                "group must be a process group that this rank is in, or a DeviceMesh of one "
+                f"dimension, not {type(group).__name__}"
+            )
+        self.group, self.layout, self.everyone = group, config.layout, Transport.of(group)
+        self.cluster = Cluster.load(config.cluster)
+        self.nodes = self.cluster.nodes_of(tuple(dist.get_process_group_ranks(group))) or ()
+        self.splits_guidance = config.split_guidance and self.everyone.count > 1
+        for halved in {False, self.splits_guidance}:
+            for members in self.teams(halved):
+                named_splits(self.layout, len(members))
+        self.last: Division | None = None
+        self.cap = config.remote_keys or 1.0
+        self._weakest: list[float] | None = None
+        self._crowds: dict[int, dict[Split, float]] = {}
+
+    def teams(self, halved: bool) -> tuple[tuple[int, ...], ...]:
+        return by_index(self.everyone.count, 1 + halved)
+
+    @property
+    def half(self) -> int:
+        """Which guidance branch this rank runs when they are split."""
+        return int(self.everyone.rank not in self.teams(True)[0])
+
+    def check_job(self, settings: str, inputs: Mapping[str, Tensor], device: torch.device) -> None:
+        """Every rank raises if any has other settings or shapes."""
+        agreement.same_job(self.group, settings, inputs, device)
+
+    def weakest(self, own: Device, device: torch.device) -> Device:
+        """The least that any rank's card offers, so that all plan alike. `own` is this rank's."""
+        if self._weakest is None:
+            hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+            card = hopper, own.flops or 0, own.memory or 0
+            nodes, self._weakest = agreement.surroundings(self.group, device, card)
+            self.nodes = self.nodes or nodes
+            if (memory := self._weakest[2]) and "card" not in self.cluster.model_fields_set:
+                known = self.cluster.card.model_copy(update={"memory_gib": memory / 2**30})
+                self.cluster = self.cluster.model_copy(update={"card": known})
+        all_hopper, flops, memory = self._weakest
+        backend = "triton" if own.backend == "hopper" and not all_hopper else own.backend
+        return Device(backend, flops or None, memory or None)
+
+    def _job(self, shape: Shape, unit: int, members: Sequence[int], backward: bool) -> Job:
+        nodes = tuple(self.nodes[rank] for rank in members)
+        shards = shard_sizes(shape.tokens, len(members), unit)
+        sizes = shape.batch, shape.head_dim, shape.itemsize, shape.text
+        return Job(self.cluster, nodes, shards, *sizes, backward=backward)
+
+    def _choose(self, job: Job, block: Block) -> Choice:
+        return choose(job, block, named_splits(self.layout, len(job.nodes)))
+
+    def largest_share(self, shape: Shape, groups: Sequence[int], halved: bool) -> Share | None:
+        """Under the layout of passes that use a cache. `groups` are the layers' sizes of a group.
+
+        None if the teams see different counts of far groups, and so could not follow one plan.
+        """
+        shares = []
+        for members in self.teams(halved):
+            job = self._job(shape, max(groups), members, False)
+            split, owned, *_ = self._choose(job, layout_costs.reusing_block(shape.heads))
+            rows = (split.row(part) for part in range(split.parts))
+            tokens = max(sum(job.shards[rank] for rank in row) for row in rows)
+            far = split.parts // split.ring(job.nodes) - 1
+            cost = layout_costs.far_group_cost(job, far)
+            shares.append(Share(tokens, max(1, *map(len, owned)), far, cost))
+        return max(shares) if len({share.far for share in shares}) == 1 else None
+
+    def divide(
+        self,
+        shape: Shape,
+        grid: Grid,
+        plan: StepPlan,
+        selectors: Sequence[Selector],
+        halved: bool,
+        backward: bool,
+        inputs: Mapping[str, Tensor],
+        device: torch.device,
+    ) -> Division:
+        """Lay out a pass. Every rank raises if any has another `plan` or other `inputs`."""
+        teams, team = self.teams(halved), self.half if halved else 0
+        blocks = [self._block(shape, plan, *each) for each in enumerate(selectors)]
+        unit = max(selector.group for selector in selectors)
+        job = self._job(shape, unit, teams[team], backward)
+        choices = [self._choose(job, block) for block in blocks]
+
+        fetches = self.last.fetches if self.last else ()
+        counts = [n for each in fetches for n in (each.fetched, each.remote)]
+        decided = [(layer.action, layer.trial, layer.stale) for layer in plan.layers]
+        digest = agreement.digest(repr([plan.stretch, decided, [each[:2] for each in choices]]))
+        news = [digest, *(counts or [0] * 2 * len(blocks))]
+        heard = agreement.same_inputs(self.group, inputs, news, device)
+        if any(len(set(heard[list(members), 0].tolist())) > 1 for members in teams):
+            raise ValueError("the ranks of a group made different plans; give all one cluster file")
+        self._learn(heard[:, 1:].sum(0).view(-1, 2).tolist())
+        widest = shard_sizes(shape.tokens, len(teams[-1]), unit)[0]
+        shards = Parts.of_shards(grid, plan.stretch, job.shards)
+        self.last = Division(self.everyone, teams, team, job, shards, widest, blocks, choices)
+        return self.last
+
+    def _block(self, shape: Shape, plan: StepPlan, layer: int, selector: Selector) -> Block:
+        if layer < plan.storage.layers:  # a cache is laid out as the ranks are, so they must stay
+            return layout_costs.reusing_block(shape.heads)
+        if not (keep := plan.layers[layer].keep):
+            return Block(shape.heads)
+        shares = tuple(share or DEFAULT_KEEP for share in keep)  # `mass` finds them on the device
+        rank = None if selector.weights is None else selector.weights.shape[-1]
+        crowds = tuple(self._crowds.get(layer, {}).items())
+        return Block(shape.heads, shares, selector.group, rank, self.cap, crowds)
+
+    def _learn(self, counts: list[list[float]]) -> None:
+        """Tell later plans how many keys the last pass had to fetch."""
+        if self.last is None:
+            return
+        layers = zip(self.last.blocks, self.last.choices, counts, strict=True)
+        for layer, (block, choice, (fetched, remote)) in enumerate(layers):
+            if remote and block.shares is not None:
+                crowds = self._crowds.setdefault(layer, {})
+                found = layout_costs.crowd_for(block.shares, fetched / remote)
+                known = crowds.get(choice.split)
+                if known is None or abs(found / known - 1) > _MOVED:
+                    crowds[choice.split] = found
+
+    def sent(self) -> tuple[int, int]:
+        """The bytes that this rank has sent around attention: in all, and to other nodes."""
+        sent, own = self.everyone.sent, self.everyone.rank
+        beyond = (count for rank, count in sent.items() if self.nodes[rank] != self.nodes[own])
+        return sent.total(), sum(beyond)

@@ -1,0 +1,108 @@
+"""Transfers between some ranks of a process group.
+
+They are point to point, so any subset can talk without a group of its own. All ranks post them in
+one order and use no tags, as NCCL needs. NCCL runs them on its own stream, beside the compute.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Parcels = Sequence[tuple[int, Tensor]]
+"""Contiguous tensors, each with the member that it goes to or comes from."""
+
+
+@contextmanager
+def patiently() -> Iterator[None]:
+    """A context for communication, whose failure is then told in words."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ConnectionError(
+            f"another rank has failed, or did not answer within the timeout: {error}"
+        ) from error
+
+
+@dataclass
+class Pending:
+    works: list[dist.Work]
+    held: list[dist.P2POp]  # the buffers must outlive the transfer
+    copies: list[tuple[Tensor, Tensor]]
+
+    def wait(self) -> None:
+        """On NCCL this holds back the current stream, and not the host."""
+        with patiently():
+            for work in self.works:
+                work.wait()
+        for target, source in self.copies:
+            target.copy_(source)
+
+
+@dataclass(frozen=True)
+class Transport:
+    """`members` and `own` are ranks of `group`. `sent` counts bytes by their receiver."""
+
+    group: dist.ProcessGroup
+    members: tuple[int, ...]
+    own: int
+    sent: Counter[int] = field(default_factory=Counter)
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> "Transport":
+        return cls(group, tuple(range(dist.get_world_size(group))), dist.get_rank(group))
+
+    @property
+    def rank(self) -> int:
+        return self.members.index(self.own)
+
+    @property
+    def count(self) -> int:
+        return len(self.members)
+
+    def among(self, some: Sequence[int]) -> "Transport":
+        return replace(self, members=tuple(self.members[each] for each in some))
+
+    def post(self, outgoing: Parcels, incoming: Parcels) -> Pending:
+        """Start the transfers. Those with one member pair up in the order given."""
+        own, ops = self.rank, []
+        to_self = ([x for peer, x in side if peer == own] for side in (incoming, outgoing))
+        copies = list(zip(*to_self, strict=True))
+        for call, parcels in ((dist.irecv, incoming), (dist.isend, outgoing)):
+            for peer, x in parcels:
+                if peer == own or not x.numel():
+                    continue
+                carried = x
+                if x.is_cuda and "nccl" not in dist.get_backend_config(self.group):
+                    # gloo sends from the host only.
+                    carried = x.cpu() if call is dist.isend else torch.empty_like(x, device="cpu")
+                    copies += [(x, carried)] if call is dist.irecv else []
+                if call is dist.isend:
+                    self.sent[self.members[peer]] += x.nbytes
+                ops.append(
+                    dist.P2POp(call, carried, group=self.group, group_peer=self.members[peer])
+                )
+        with patiently():
+            return Pending(dist.batch_isend_irecv(ops) if ops else [], ops, copies)
+
+    def swap(self, outgoing: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """Give each member its tensor, and take one of the given shape from each."""
+        own = self.rank
+        arrived = [outgoing[own].new_empty(shape) for shape in shapes]
+        arrived[own] = outgoing[own]
+        others = [peer for peer in range(self.count) if peer != own]
+        sent = [(peer, outgoing[peer].contiguous()) for peer in others]
+        self.post(sent, [(peer, arrived[peer]) for peer in others]).wait()
+        return arrived
+
+    def gather(self, x: Tensor, dim: int = 0, sizes: Sequence[int] | None = None) -> list[Tensor]:
+        """Every member's `x`. They may differ along `dim`, where they have `sizes`."""
+        sizes = [x.shape[dim]] * self.count if sizes is None else sizes
+        shapes = [(*x.shape[:dim], size, *x.shape[dim + 1 :]) for size in sizes]
+        return self.swap([x.contiguous()] * self.count, shapes)

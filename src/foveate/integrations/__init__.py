@@ -1,0 +1,1 @@
+"""`foveate.apply`, and what connects each kind of model to the runtime."""

@@ -1,1 +1,0 @@
-"""`foveate.apply`, and an adapter for each family of models."""

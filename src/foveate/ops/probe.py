@@ -1,0 +1,49 @@
+"""Sparse attention of a few groups of queries, beside exact attention."""
+
+import torch
+from torch import Tensor
+
+from foveate.kernels import GROUP
+from foveate.ops.dense import attention_of_few
+from foveate.ops.order import Layout, key_mask, spread_once
+from foveate.ops.placement import View
+from foveate.ops.reference import wide
+from foveate.ops.sparse import attend
+
+_GROUPS = 8
+
+
+def sampled_groups(layout: Layout, turn: int, count: int = _GROUPS) -> tuple[Tensor, Tensor]:
+    """A few of the video's groups, other ones at each `turn`, and their rows `[groups, GROUP]`."""
+    groups = spread_once(count, layout.keys.shape[0] // GROUP, layout.keys.device, turn)
+    return groups, layout.queries.view(-1, GROUP)[groups]
+
+
+def try_selections(view: View, rows: Tensor, selections: Tensor, tail: bool) -> Tensor:
+    """`[1 + selections, batch, rows, heads, d]`: the exact output, then each selection's error.
+
+    `selections` is `[batch, heads, selections, groups, words]`. Rows of padding are zero.
+    """
+    q, k, v, layout, selector, _ = view
+    rows = rows.flatten()
+    sampled, mask = (
+        q[:, rows.clamp(min=0)],
+        key_mask(layout.text_mask, layout.text_start, k.shape[1]),
+    )
+    exact = wide(attention_of_few(sampled, k, v, mask))
+
+    # Each selection gets its own copy of the groups, so one call tries them all.
+    copies = sampled.repeat(1, selections.shape[2], 1, 1)
+    order = torch.arange(copies.shape[1], dtype=torch.int32, device=q.device)
+    layout = layout._replace(queries=order)
+    out = attend(copies, k, v, selections.flatten(2, 3), layout, tail, selector.backend).out
+    errors = out.unflatten(1, (selections.shape[2], -1)).movedim(1, 0) - exact
+    return torch.cat([exact[None], errors]) * (rows >= 0)[:, None, None]
+
+
+def probe(view: View, shares: tuple[float, ...], tail: bool, turn: int) -> Tensor:
+    """`[1 + shares, heads]`: the exact output's squared norm, then each share's squared error."""
+    groups, rows = sampled_groups(view.layout, turn)
+    selections = view.selector.try_shares(view.q, view.k, view.layout, groups, shares)
+    squares = try_selections(view, rows, selections, tail).square().sum((1, 2, 4))
+    return view.heads.widen(squares.float(), 1)

@@ -1,1 +1,0 @@
-"""One video over several ranks, which exchange heads, keys or both around attention."""

@@ -1,0 +1,89 @@
+"""CogVideoX and CogVideoX 1.5. The model predicts v, on its scheduler's diffusion schedule."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from foveate.integrations.specs import COGVIDEOX, TIMESTEPS
+from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors
+
+
+class CogVideoXSpec(PipelineSpec):
+    MODEL = COGVIDEOX
+    PIPELINE = "CogVideoXPipeline"
+    VAE = AutoencoderKLCogVideoX
+    FPS = 8
+    SAMPLING = 50, 6.0
+    # Its VAE gives back other lengths than it was given, unless they are 8n + 1.
+    LENGTHS = 9, 17, 33, 49
+    SIZES = ((480, 720),)
+
+    @cached_property
+    def _transformer_config(self) -> dict[str, Any]:
+        return COGVIDEOX.model_class.load_config(self.name, subfolder="transformer")
+
+    @cached_property
+    def _scheduler(self) -> Any:
+        return CogVideoXDDIMScheduler.from_pretrained(self.name, subfolder="scheduler")
+
+    def latent_space(self) -> tuple[int, int, int]:
+        config = self.vae_config[0]
+        in_space = 2 ** (len(config["block_out_channels"]) - 1)
+        return config["latent_channels"], int(config["temporal_compression_ratio"]), in_space
+
+    def usual_video(self) -> tuple[int, int, int]:
+        config, in_space = self._transformer_config, self.latent_space()[2]
+        sides = config["sample_height"] * in_space, config["sample_width"] * in_space
+        return config["sample_frames"], *sides
+
+    def load_vae(self) -> Any:
+        vae = super().load_vae()
+        vae.enable_tiling()
+        return vae
+
+    def _scaled(self, pipeline: Any) -> Any:
+        """Without its VAE, a pipeline would guess these."""
+        _, in_time, in_space = self.latent_space()
+        pipeline.vae_scale_factor_temporal, pipeline.vae_scale_factor_spatial = in_time, in_space
+        return pipeline
+
+    def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
+        return self._scaled(super().denoiser(transformers, dtype))
+
+    def embed(self, pipeline: Any, caption: str) -> Tensors:
+        length = self._transformer_config["max_text_seq_length"]
+        options = {"do_classifier_free_guidance": False, "max_sequence_length": length}
+        return {"value": pipeline.encode_prompt(caption, **options)[0][0]}
+
+    def denoise(self, pipeline: Any, sampling: Sampling, **options: Any) -> Tensor:
+        # Version 1.5 may add a frame in front, to fill a patch.
+        latents = pipeline(**sampling.prompts(), **sampling.sizes(), **options).frames[0]
+        return latents[-sampling.latents[1] :].transpose(0, 1)
+
+    def noise_defaults(self) -> dict[str, float]:
+        """Close to uniform over the timesteps."""
+        return {"shift": 1.0, "spread": 1.7}
+
+    def loss(self, transformer: Any, example: Example) -> Tensor:
+        config, scheduler = transformer.config, self._scheduler
+        clean, noise = example.clean.transpose(1, 2), example.noise.transpose(1, 2)
+        if missing := -clean.shape[1] % (config.patch_size_t or 1):
+            clean = torch.cat([clean[:, :1].expand(-1, missing, -1, -1, -1), clean], 1)
+            # Turned about, so that the added frames' noise is their own.
+            noise = torch.cat([noise[:, -1:].flip(2, 3, 4).expand_as(clean[:, :missing]), noise], 1)
+        timestep, rotary = (example.level * TIMESTEPS).long().clamp(max=999), None
+        if config.use_rotary_positional_embeddings:
+            bare = self._scaled(self.pipeline_class(None, None, None, transformer, scheduler))
+            sides = (side * bare.vae_scale_factor_spatial for side in clean.shape[3:])
+            rotary = bare._prepare_rotary_positional_embeddings(
+                *sides, clean.shape[1], clean.device
+            )
+        noisy = scheduler.add_noise(clean, noise, timestep)
+        inputs = noisy, example.text, timestep
+        (predicted,) = transformer(*inputs, image_rotary_emb=rotary, return_dict=False)
+        return mse_loss(predicted.float(), scheduler.get_velocity(clean, noise, timestep))

@@ -1,0 +1,52 @@
+"""HunyuanVideo. The objective is flow matching, and guidance is an input to the model."""
+
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLHunyuanVideo
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from foveate.integrations.specs import HUNYUAN, TIMESTEPS
+from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors
+
+
+class HunyuanSpec(PipelineSpec):
+    MODEL = HUNYUAN
+    PIPELINE = "HunyuanVideoPipeline"
+    VAE = AutoencoderKLHunyuanVideo
+    VIDEO = 129, 720, 1280
+    FPS = 24
+    SAMPLING = 50, 6.0
+    TEXT_PARTS = (*PipelineSpec.TEXT_PARTS, "text_encoder_2", "tokenizer_2")
+    TAKES_NEGATIVE = False
+
+    def latent_space(self) -> tuple[int, int, int]:
+        config = self.vae_config[0]
+        ratios = config["temporal_compression_ratio"], config["spatial_compression_ratio"]
+        return config["latent_channels"], *ratios
+
+    def load_vae(self) -> Any:
+        vae = super().load_vae()
+        vae.enable_tiling()  # 720p does not fit any card whole
+        return vae
+
+    def embed(self, pipeline: Any, caption: str) -> Tensors:
+        found = (x[0] for x in pipeline.encode_prompt(caption))
+        return dict(zip(("value", "pooled", "mask"), found, strict=True))
+
+    def denoise(self, pipeline: Any, sampling: Sampling, **options: Any) -> Tensor:
+        return pipeline(
+            latents=sampling.noise(),
+            prompt_embeds=sampling.text["value"],
+            pooled_prompt_embeds=sampling.text["pooled"],
+            prompt_attention_mask=sampling.text["mask"],
+            **options,
+        ).frames[0]
+
+    def loss(self, transformer: Any, example: Example) -> Tensor:
+        """At a guidance of 1, since the target is not guided."""
+        timestep, extra = example.level * TIMESTEPS, example.extra
+        inputs = example.noisy(), timestep, example.text, extra["mask"], extra["pooled"]
+        (velocity,) = transformer(*inputs, torch.full_like(timestep, 1000), return_dict=False)
+        return mse_loss(velocity.float(), example.noise - example.clean)

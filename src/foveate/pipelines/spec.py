@@ -1,0 +1,172 @@
+"""What all families share."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
+
+import diffusers
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from torch import Tensor
+
+from foveate.integrations.specs import ModelSpec
+
+PATCH = 2
+SLOTS = "transformer", "transformer_2"
+_NO_PARTS = {"self", "scheduler", "boundary_ratio", "expand_timesteps"}  # or always loaded
+Tensors = Mapping[str, Tensor]
+"""A caption's or a clip's encoding: its `value`, and whatever else the family needs."""
+
+
+class Example(NamedTuple):
+    """A batch: clean latents `[batch, channels, t, h, w]`, and the noise to add at each `level`."""
+
+    clean: Tensor
+    noise: Tensor
+    level: Tensor
+    text: Tensor
+    extra: Tensors = MappingProxyType({})
+
+    def noisy(self) -> Tensor:
+        """As flow matching mixes them."""
+        return torch.lerp(self.clean, self.noise, self.level.view(-1, 1, 1, 1, 1))
+
+
+class Sampling(NamedTuple):
+    """A request, as a pipeline needs it. `latents` is the shape of one video's."""
+
+    text: Tensors
+    negative: Tensors
+    size: tuple[int, int, int]
+    latents: tuple[int, int, int, int]
+    generator: torch.Generator
+    image: Any = None
+
+    def noise(self) -> Tensor:
+        return torch.randn(1, *self.latents, generator=self.generator)
+
+    def prompts(self) -> dict[str, Tensor]:
+        names = "prompt_embeds", "negative_prompt_embeds"
+        return {n: x["value"] for n, x in zip(names, (self.text, self.negative), strict=True)}
+
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(("num_frames", "height", "width"), self.size, strict=True))
+
+
+class PipelineSpec(ABC):
+    """For the pipeline `name`, whose `config` is its model_index.json.
+
+    Attributes:
+        PIPELINE: its class in diffusers, by name, since importing one loads its text encoders.
+        VIDEO: the usual frames, height and width.
+        SAMPLING: the usual steps and guidance.
+        SIZES, LENGTHS: training's buckets. Each size also comes at a half and a quarter.
+        TEXT_PARTS: the components that encode a caption.
+    """
+
+    MODEL: ClassVar[ModelSpec]
+    PIPELINE: ClassVar[str]
+    VAE: ClassVar[Any]
+    VIDEO: ClassVar[tuple[int, int, int]]
+    FPS: ClassVar[int]
+    SAMPLING: ClassVar[tuple[int, float]]
+    SIZES: ClassVar[tuple[tuple[int, int], ...]] = (480, 832), (832, 480), (624, 624)
+    LENGTHS: ClassVar[tuple[int, ...]] = 5, 17, 33, 49, 81
+    TEXT_PARTS: ClassVar[tuple[str, ...]] = "text_encoder", "tokenizer"
+    NEEDS_IMAGE: ClassVar[bool] = False
+    TAKES_NEGATIVE: ClassVar[bool] = True
+
+    def __init__(self, name: str | None, config: Mapping[str, Any]) -> None:
+        self.name, self.config = name, config
+        self.boundary: float | None = config.get("boundary_ratio")
+        """The noise level below which a second transformer takes over."""
+
+    @property
+    def pipeline_class(self) -> Any:
+        return getattr(diffusers, self.PIPELINE)
+
+    @cached_property
+    def vae_config(self) -> tuple[dict[str, Any], str | None]:
+        """And its commit on the hub."""
+        return self.VAE.load_config(self.name, subfolder="vae", return_commit_hash=True)
+
+    @abstractmethod
+    def latent_space(self) -> tuple[int, int, int]:
+        """Channels, and the compression in time and in space."""
+
+    def lora_targets(self) -> tuple[str, ...]:
+        return "to_q", "to_k", "to_v", "to_out.0"
+
+    def usual_video(self) -> tuple[int, int, int]:
+        return self.VIDEO
+
+    def load_vae(self) -> Any:
+        # In 16 bits a VAE loses detail.
+        options = {"subfolder": "vae", "dtype": torch.float32, "use_safetensors": True}
+        return self.VAE.from_pretrained(self.name, **options)
+
+    def statistics(self, vae: Any, like: Tensor) -> Tensor:
+        """The mean and the deviation by which latents are normalised."""
+        return like.new_tensor([0, 1 / vae.config.scaling_factor])
+
+    def encode(self, vae: Any, pixels: Tensor) -> Tensor:
+        """`[frames, height, width, 3]` in [-1, 1] to latents `[channels, t, h, w]`."""
+        latents = vae.encode(pixels.permute(3, 0, 1, 2)[None]).latent_dist.mode()[0]
+        mean, deviation = self.statistics(vae, latents)
+        return (latents - mean) / deviation
+
+    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+        mean, deviation = self.statistics(vae, latents := latents.float())
+        return vae.decode((latents * deviation + mean)[None]).sample[0].permute(1, 2, 3, 0)
+
+    def load_pipeline(self, wanted: tuple[str, ...], dtype: torch.dtype, **given: Any) -> Any:
+        """With its scheduler, the `wanted` components and the `given` ones, and no others."""
+        parts = inspect.signature(self.pipeline_class.__init__).parameters.keys() - _NO_PARTS
+        given = dict.fromkeys(parts - set(wanted)) | given
+        return self.pipeline_class.from_pretrained(
+            self.name, **given, dtype=dtype, use_safetensors=True
+        )
+
+    def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
+        """The pipeline around `transformers`, without the parts that encode and decode."""
+        return self.load_pipeline((), dtype, **transformers)
+
+    @abstractmethod
+    def embed(self, pipeline: Any, caption: str) -> Tensors: ...
+
+    def conditions(self, encoder: Any, video: Tensor) -> Tensors:
+        """What training needs of a clip beside its latents."""
+        return {}
+
+    @abstractmethod
+    def denoise(self, pipeline: Any, sampling: Sampling, **options: Any) -> Tensor:
+        """Latents `[channels, t, h, w]`. `options` are the same for every pipeline."""
+
+    def noise_defaults(self) -> dict[str, float]:
+        """The shift that the pipeline samples at."""
+        scheduler = FlowMatchEulerDiscreteScheduler.load_config(self.name, subfolder="scheduler")
+        return {"shift": scheduler.get("flow_shift", scheduler.get("shift", 1.0)), "spread": 1.0}
+
+    def training_defaults(self) -> dict[str, Any]:
+        unit = PATCH * self.latent_space()[2]
+        sizes = [[side // n // unit * unit for side in s] for s in self.SIZES for n in (1, 2, 4)]
+        data = {"sizes": sizes, "frames": self.LENGTHS, "fps": self.FPS}
+        return {**self.noise_defaults(), "checkpointing": True, "data": data}
+
+    def levels(self, normal: Tensor, shift: float, spread: float, transformer: int = 1) -> Tensor:
+        """A logit-normal level `t`, shifted as in sampling to `shift t / (1 + (shift - 1) t)`.
+
+        Each of two transformers gets that distribution's part on its own side of the boundary.
+        """
+        if self.boundary is not None:
+            edge = (torch.tensor(self.boundary).double().logit() - math.log(shift)) / spread
+            side, share = (-1, 1)[transformer - 1], torch.special.ndtr(normal.double())
+            normal = side * torch.special.ndtri(share * torch.special.ndtr(side * edge)).to(normal)
+        return (spread * normal + math.log(shift)).sigmoid()
+
+    @abstractmethod
+    def loss(self, transformer: Any, example: Example) -> Tensor: ...

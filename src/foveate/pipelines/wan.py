@@ -1,0 +1,104 @@
+"""Wan 2.1 and 2.2, from text or from an image. The objective is flow matching."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler
+from torch import Tensor
+from torch.nn.functional import mse_loss, pad
+
+from foveate.integrations.specs import TIMESTEPS, WAN
+from foveate.pipelines.spec import PATCH, Example, PipelineSpec, Sampling, Tensors
+
+_TEXT_TOKENS = 512
+
+
+class WanSpec(PipelineSpec):
+    MODEL = WAN
+    PIPELINE = "WanPipeline"
+    VAE = AutoencoderKLWan
+    VIDEO = 81, 480, 832
+    FPS = 16
+    SAMPLING = 50, 5.0
+
+    @property
+    def has_image_encoder(self) -> bool:
+        return (self.config.get("image_encoder") or [None])[0] is not None
+
+    def lora_targets(self) -> tuple[str, ...]:
+        of_images = ("add_k_proj", "add_v_proj") * self.has_image_encoder
+        return *super().lora_targets(), "ffn.net.0.proj", "ffn.net.2", *of_images
+
+    def latent_space(self) -> tuple[int, int, int]:
+        get = self.vae_config[0].get
+        return get("z_dim", 16), get("scale_factor_temporal", 4), get("scale_factor_spatial", 8)
+
+    def statistics(self, vae: Any, like: Tensor) -> Tensor:
+        both = like.new_tensor([vae.config.latents_mean, vae.config.latents_std])
+        return both[..., None, None, None]
+
+    def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
+        if self.name is None:
+            scheduler = FlowMatchEulerDiscreteScheduler(shift=5.0)
+            return self.pipeline_class(None, None, None, scheduler, **transformers)
+        return super().denoiser(transformers, dtype)
+
+    def embed(self, pipeline: Any, caption: str) -> Tensors:
+        options = {"do_classifier_free_guidance": False, "max_sequence_length": _TEXT_TOKENS}
+        return {"value": pipeline.encode_prompt(caption, **options)[0][0]}
+
+    def denoise(self, pipeline: Any, sampling: Sampling, **options: Any) -> Tensor:
+        return pipeline(latents=sampling.noise(), **sampling.prompts(), **options).frames[0]
+
+    def given_first_frame(self, example: Example) -> Tensor:
+        """A model for both text and images gets the first frame in half of its windows."""
+        return example.extra["coin"] > 0
+
+    def loss(self, transformer: Any, example: Example) -> Tensor:
+        """From a mix of video and noise, predict noise minus video."""
+        noisy, timestep = example.noisy(), example.level * TIMESTEPS
+        target, images = example.noise - example.clean, example.extra.get("image")
+        if "condition" in example.extra:
+            noisy = torch.cat([noisy, example.extra["condition"][:, :, : noisy.shape[2]]], 1)
+        if not self.config.get("expand_timesteps"):
+            (velocity,) = transformer(noisy, timestep, example.text, images, return_dict=False)
+            return mse_loss(velocity.float(), target)
+        # Each token has its own timestep, which is 0 in a frame that is given.
+        free = torch.ones_like(noisy[:, :1])
+        free[:, :, 0] = ~self.given_first_frame(example).view(-1, 1, 1, 1) | (noisy.shape[2] == 1)
+        timestep = free[..., ::PATCH, ::PATCH].flatten(1) * timestep[:, None]
+        noisy = example.clean.lerp(noisy, free)
+        (velocity,) = transformer(noisy, timestep, example.text, return_dict=False)
+        return ((velocity.float() - target).square() * free).mean() / free.mean()
+
+
+class WanImageSpec(WanSpec):
+    PIPELINE = "WanImageToVideoPipeline"
+    NEEDS_IMAGE = True
+    IMAGE_PARTS = "image_encoder", "image_processor"
+
+    def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
+        return self.load_pipeline(self.IMAGE_PARTS, dtype, vae=self.load_vae(), **transformers)
+
+    def conditions(self, encoder: Any, video: Tensor) -> Tensors:
+        """As the pipeline makes them from a first frame."""
+        if self.config.get("expand_timesteps"):
+            return {}
+        # The first frame and then grey ones. The mask has a channel for each frame of a latent.
+        first = video[:1].to(encoder.device) / 127.5 - 1
+        latents = self.encode(encoder.vae, pad(first, (0, 0, 0, 0, 0, 0, 0, len(video) - 1)))
+        mask = latents.new_zeros(self.latent_space()[1], *latents.shape[1:])
+        mask[:, 0] = 1
+        found = {"condition": torch.cat([mask, latents])}
+        if self.has_image_encoder:
+            found["image"] = encoder.part(self.IMAGE_PARTS).encode_image(video[0].numpy())[0]
+        return found
+
+    def denoise(self, pipeline: Any, sampling: Sampling, **options: Any) -> Tensor:
+        return super().denoise(
+            pipeline, sampling, image=sampling.image, **sampling.sizes(), **options
+        )
+
+    def given_first_frame(self, example: Example) -> Tensor:
+        return torch.ones_like(example.level, dtype=torch.bool)

@@ -1,0 +1,1 @@
+"""What to compute and what to approximate. Pure functions of numbers, the same on every rank."""

@@ -1,0 +1,133 @@
+"""The settings of `foveate.apply`."""
+
+import dataclasses
+import math
+import os
+import re
+from dataclasses import dataclass
+from numbers import Real
+
+from foveate.ops.attention import check_budget, check_flag, check_share
+from foveate.ops.backends import check_backend
+
+PRESETS = {"careful": 0.035, "balanced": 0.07, "fast": 0.2}
+"""Names for a tolerance."""
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "selector": ("pooled", "learned"),
+    "dispatch": ("auto", "sparse", "dense"),
+    "rank": (32, 64),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """How `foveate.apply` runs a model's self-attention.
+
+    Attributes:
+        keep: share of the keys that a query group attends exactly, as a mean over heads; 1.0 is
+            dense attention. Under `dispatch="auto"` it is the least that a head keeps.
+        mass: instead of `keep`, the share of attention mass to hold; each head gets its own count.
+        tail: estimate the other keys. False drops them.
+        selector: how keys are chosen. "pooled" needs no training. "learned" trains predictors, and
+            a block runs dense until its own are ready.
+        rank: the size of a predictor's projections.
+        recall: the share of the best possible mass at which a block's predictors are ready.
+        dispatch: "auto" runs dense in a request's first steps, and wherever sparse is slower or
+            errs too much. "sparse" and "dense" force it.
+        tolerance: the relative error of a block's attention output that "auto" and reuse allow,
+            or one of the presets "careful", "balanced" and "fast".
+        reuse: reuse attention across the denoising steps of a request. By default it is on under
+            `dispatch="auto"`, for long sequences and without `mass`.
+        cache_gib: what reuse may keep on each GPU. By default 40% of what the weights leave.
+        offload_gib: what it may keep in host memory beyond that. By default, twice as much.
+        backend: "auto", "reference", "triton" or "hopper".
+        layout: with a group, what its ranks exchange: "auto", "heads" or "sequence". With
+            "heads:4" each 4 consecutive ranks exchange heads, and those sets exchange keys;
+            "sequence:4" is the reverse.
+        cluster: a file that describes the nodes and their links, in place of what is detected.
+        remote_keys: the largest share of other ranks' keys that a rank fetches. The tail covers the
+            rest, so the result then depends on the layout.
+        split_guidance: in generation, run each guidance branch on half of the ranks.
+    """
+
+    keep: float | None = None
+    mass: float | None = None
+    tail: bool = True
+    selector: str = "pooled"
+    rank: int = 32
+    recall: float = 0.9
+    dispatch: str = "auto"
+    tolerance: float | str = "balanced"
+    reuse: bool | None = None
+    cache_gib: float | None = None
+    offload_gib: float | None = None
+    backend: str = "auto"
+    layout: str = "auto"
+    cluster: str | None = None
+    remote_keys: float | None = None
+    split_guidance: bool = False
+
+    def __post_init__(self) -> None:
+        check_budget(self.keep, self.mass)
+        check_flag("tail", self.tail)
+        check_share("recall", self.recall)
+        if not isinstance(self.tolerance, str):
+            check_share("tolerance", self.tolerance)
+        elif self.tolerance not in PRESETS:
+            listed = ", ".join(PRESETS)
+            raise ValueError(
+                f"tolerance must be a number or one of {listed}, not {self.tolerance!r}"
+            )
+        for name in ("cache_gib", "offload_gib"):
+            size = getattr(self, name)
+            number = isinstance(size, Real) and not isinstance(size, bool)
+            if size is not None and not (number and 0 <= size < math.inf):
+                raise ValueError(f"{name} must be a number of GiB, 0 or more, not {size!r}")
+        check_backend(self.backend)
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices or isinstance(value, float):
+                listed = ", ".join(map(str, choices))
+                raise ValueError(f"{name} must be one of {listed}, not {value!r}")
+        check_flag("split_guidance", self.split_guidance)
+        if self.remote_keys is not None:
+            check_share("remote_keys", self.remote_keys)
+        if not re.fullmatch(r"auto|(heads|sequence)(:[1-9][0-9]{0,5})?", str(self.layout)):
+            raise ValueError(
+                f"layout must be auto, heads, sequence, heads:N or sequence:N, not {self.layout!r}"
+            )
+        if self.cluster is not None:
+            if not isinstance(self.cluster, (str, os.PathLike)):
+                raise TypeError(f"cluster must be a file's path, not {type(self.cluster).__name__}")
+            object.__setattr__(self, "cluster", os.fspath(self.cluster))
+        if self.reuse is not None:
+            check_flag("reuse", self.reuse)
+        if self.reuse and self.mass is not None:
+            raise ValueError("reuse keeps a share of keys, so give it keep and not mass")
+
+
+def allowed_error(config: Config) -> float:
+    return PRESETS[config.tolerance] if isinstance(config.tolerance, str) else config.tolerance
+
+
+PLACEMENT = ("layout", "cluster", "split_guidance")
+"""The settings that say where work runs, and do not change its result."""
+
+
+def portable(config: Config) -> Config:
+    """`config`, for any cluster."""
+    return dataclasses.replace(config, **{name: getattr(Config, name) for name in PLACEMENT})
+
+
+def is_dense(config: Config) -> bool:
+    return config.dispatch == "dense" or config.keep == 1 or config.mass == 1
+
+
+def changed(config: Config, **settings: object) -> Config:
+    """`config` with `settings`, in which `keep` and `mass` replace each other."""
+    known = [field.name for field in dataclasses.fields(Config)]
+    if unknown := sorted(set(settings) - set(known)):
+        raise TypeError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(known)}")
+    if settings.get("keep") is not None or settings.get("mass") is not None:
+        settings = {"keep": None, "mass": None, **settings}
+    return dataclasses.replace(config, **settings)  # type: ignore[arg-type]  # checked when made

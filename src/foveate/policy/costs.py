@@ -1,0 +1,98 @@
+"""What each way of attending costs, from sizes alone, so that no plan depends on a timing.
+
+The constants are those of `foveate bench` on an H200.
+"""
+
+import math
+from typing import NamedTuple
+
+from foveate.kernels import CENTRES, CUBE, GROUP, SAMPLE
+
+SHORTEST = 4096
+"""Tokens below which `dispatch="auto"` leaves a model exact."""
+
+_GAIN = 0.9  # sparse attention must be this much faster to be worth its error
+_SELECTION_MEMORY = 0.25  # of the card
+_PER_KEY = {"hopper": 0.96, "triton": 1.6, "reference": 3.4}
+_LINEAR = 1.5  # a layer's other work, with its norms, over its products at attention's speed
+_LAUNCH_SECONDS = 1.2e-3  # what the host spends on a sparse call
+_CLUSTERING = 112  # products of a query in `centres`, as a count of keys attended
+
+
+class Shape(NamedTuple):
+    """A model and its input. `parameters` counts those of one layer."""
+
+    layers: int
+    heads: int
+    head_dim: int
+    parameters: float
+    batch: int
+    tokens: int
+    text: int
+    itemsize: int
+
+    def selection_bytes(self, heads: int, queries: int) -> int:
+        groups, cubes = math.ceil(queries / GROUP), math.ceil(self.tokens / GROUP)
+        return self.batch * heads * groups * cubes * GROUP // 8
+
+
+class Device(NamedTuple):
+    """`flops` is what its dense attention sustains. It and `memory` are None on a CPU."""
+
+    backend: str
+    flops: float | None = None
+    memory: float | None = None
+
+
+class Costs(NamedTuple):
+    """Times for one layer, as multiples of its dense attention's.
+
+    Attributes:
+        other: everything outside self-attention.
+        select: choosing the keys.
+        fixed: what sparse attention takes with no keys, and `per_key` what all keys add to that.
+        obstacle: why sparse attention cannot gain here.
+    """
+
+    other: float
+    select: float
+    fixed: float
+    per_key: float
+    obstacle: str | None = None
+
+    @property
+    def break_even(self) -> float:
+        """The mean share of keys past which dense attention is the better choice."""
+        return (_GAIN - self.select - self.fixed) / self.per_key
+
+
+def estimate(shape: Shape, device: Device, ranks: int = 1) -> Costs:
+    """For a pass that `ranks` share."""
+    tokens = shape.tokens
+    dense = 4 * shape.batch * tokens**2 * shape.heads * shape.head_dim
+    other = _LINEAR * 2 * shape.batch * tokens * shape.parameters / dense
+    select = fixed = 0.025
+    if device.flops is not None:
+        # Passes over q, k and v weigh less as the sequence grows. A host that launches more slowly
+        # than the card works sets the pace.
+        launches = _LAUNCH_SECONDS * device.flops * ranks / dense
+        select, fixed = 0.02 + 900 / tokens, 0.02 + 1000 / tokens + max(0.0, launches - other)
+    costs = Costs(other, select, fixed, _PER_KEY[device.backend])
+    selection = shape.selection_bytes(shape.heads, tokens) / ranks
+    if tokens < SHORTEST or costs.break_even <= 0:
+        return costs._replace(obstacle=f"sequence too short to gain ({tokens} tokens)")
+    if device.memory is not None and selection > _SELECTION_MEMORY * device.memory:
+        return costs._replace(obstacle="the selection needs too much memory")
+    if device.flops is not None and device.backend == "reference":
+        return costs._replace(obstacle="no sparse kernel runs on this card at this precision")
+    return costs
+
+
+def sparse_work(keep: float) -> float:
+    """The arithmetic of sparse attention with its tail, as a share of dense attention's."""
+    return keep + 1 / CUBE
+
+
+def selection_work(tokens: int) -> float:
+    """The same for selection. Scores need no values, and the sample is scored twice more."""
+    return CENTRES / GROUP / 2 * (1 + 2 * min(1, SAMPLE / tokens)) + _CLUSTERING / tokens

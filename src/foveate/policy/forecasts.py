@@ -1,0 +1,180 @@
+"""Which steps the model computes, and what the sampler gets in the others.
+
+A forecast carries on the line through the last two outputs. The next computed output shows how far
+that *missed*, and so what the sampler should have had. The difference is added to the following
+outputs, which takes most of the error out of the latents again.
+
+Lengths here are in `noise.distance`, where every unit matters alike to the final video.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from foveate.policy.noise import distance
+from foveate.policy.plans import Array
+
+OUTPUTS = 3
+"""How many computed outputs are stored for each guidance branch."""
+
+_ROUGH = 0.18  # a slope that was taken over less than this is mostly noise
+_GROWTH = 0.6  # a miss grows with this power of the length
+_LEFT_OVER = 0.35  # of a miss times the length skipped, after the correction
+_LEFT_AT_END = 0.9
+_LATE = 0.5  # the same where no computed step follows
+_CORRECTION = 0.85
+_LONGEST = 0.8
+_LAST = 0.0
+
+
+@dataclass(frozen=True)
+class Forecasts:
+    """The history of a trajectory's outputs.
+
+    Attributes:
+        computed: the noise levels of the stored outputs, oldest first.
+        skipped: each forecast step since the last of them: its level, and the next step's.
+        miss: the last computed output less its forecast, as weights on the stored outputs.
+        owed: how much of that miss, in units of noise, the latents still lack.
+        exposed: the length that was skipped before the last computed step.
+        roughness: the size of the last miss, for a length of 1.
+        turning: the same for guidance's difference, had it been held.
+    """
+
+    computed: tuple[float, ...] = ()
+    skipped: tuple[tuple[float, float], ...] = ()
+    miss: tuple[float, ...] = ()
+    owed: float = 0.0
+    exposed: float = 0.0
+    roughness: float | None = None
+    turning: float | None = None
+
+    def length_to(self, level: float) -> float:
+        return _length(self.computed[-1], level)
+
+    def _line(self, level: float) -> Array:
+        """The forecast at `level`, as weights on the last two outputs."""
+        base = _length(*self.computed[-2:])
+        slope = self.length_to(level) * base / (base**2 + _ROUGH**2)
+        return np.array([-slope, 1 + slope])
+
+    def upcoming(self, levels: Array, price: float) -> list[int]:
+        """The steps to compute, as indices into `levels`, which begin with the present one.
+
+        `price` is the squared error that it is worth to save one computed step.
+        """
+        if self.roughness is None:
+            return list(range(len(levels)))
+        # Node 0 is the last computed step, and the last node is the end.
+        at = distance(np.array([self.computed[-1], *levels, 0.0]))
+        after = at[1:].copy()
+        if self.skipped:
+            after[0] = distance(np.array(self.skipped[0][0]))
+        bends = _bend(np.array([self.computed[-1], *levels, levels[-1]]))
+        lengths = (bends[:-1, None] - bends[1:]).clip(0)
+        skipped = (after[:, None] - at[1:]).clip(0)
+        errors = self.roughness * lengths**_GROWTH * skipped
+        errors *= _left_over(np.append(levels, 0.0))
+        costs = np.where((lengths > _LONGEST) & (skipped > 0), 1e6 * lengths, errors**2 / price)
+        costs[:, -1] += 1e6 * (skipped[:, -1] > _LAST)
+        best, following = np.ones(len(at) - 1), np.zeros(len(at) - 1, dtype=int)
+        best[-1] = 0  # best[j] is for node j + 1, and counts its own step
+        for node in reversed(range(len(at) - 1)):
+            totals = costs[node, node:] + best[node:]
+            following[node] = node + totals.argmin()
+            if node:
+                best[node - 1] += totals.min()
+        chosen = [int(following[0])]
+        while chosen[-1] < len(levels):
+            chosen.append(int(following[chosen[-1] + 1]))
+        return chosen[:-1]
+
+    def computing(self, level: float, corrects: bool) -> "Forecasts":
+        """The history once the model has run at `level`."""
+        computed = (*self.computed, level)[-OUTPUTS:]
+        now = Forecasts(computed, roughness=self.roughness, turning=self.turning)
+        if len(self.computed) < 2:
+            return now
+        length = self.length_to(level)
+        owed = sum((at - to) * self.length_to(at) for at, to in self.skipped) / max(length, 1e-9)
+        owed *= corrects * _CORRECTION * float(_correctable(np.array(level)))
+        exposed = _length(self.skipped[0][0], level) if self.skipped else 0.0
+        return replace(now, miss=(*(-self._line(level)).tolist(), 1.0), owed=owed, exposed=exposed)
+
+    def answering(
+        self, level: float, following: float, until: float
+    ) -> tuple["Forecasts", tuple[float, ...]]:
+        """The history after the step at `level`, and that step's output as a `StepPlan.blend`.
+
+        The next step is at `following`, and the next computed one at `until`.
+        """
+        computes = level == self.computed[-1]
+        if computes and not self.owed:
+            return self, ()
+        blend, rate = np.zeros(OUTPUTS), self.owed / max(level - until, 1e-9)
+        blend[-2:] = self._line(level)
+        blend += rate * np.array(self.miss)
+        skipped = self.skipped if computes else (*self.skipped, (level, following))
+        owed = rate * (following - until)
+        return replace(self, skipped=skipped, owed=owed), tuple(blend.tolist())
+
+    def learning(self, outputs: Array, guidance: Array, held: bool) -> "Forecasts":
+        """The history with the last miss measured. The arguments are as in `Measurements`."""
+        if not self.miss:
+            return self
+
+        def size(steps: tuple[float, ...], branches: Array) -> float | None:
+            weights = np.outer(steps, branches).ravel()
+            square = weights @ outputs.reshape(len(weights), -1) @ weights
+            length = max(_reach(*self.computed[-2:]), 1e-9)
+            return math.sqrt(max(square, 0)) / length if math.isfinite(square) else None
+
+        turning = None if held else size((0, -1, 1), guidance - np.eye(len(guidance))[0])
+        return replace(self, roughness=size(self.miss, guidance), turning=turning)
+
+    def error(self) -> float:
+        """What the forecasts before the last computed step did to the final latents."""
+        if not self.exposed or self.roughness is None:
+            return 0.0
+        miss = self.roughness * _reach(*self.computed[-2:])
+        return float(_left_over(np.array(self.computed[-1]))) * miss * self.exposed
+
+    def unchecked_error(self) -> float:
+        """The same for those since, if no computed step is to follow them."""
+        if not self.skipped or self.roughness is None:
+            return 0.0
+        miss = self.roughness * _reach(self.computed[-1], self.skipped[-1][0])
+        return _LEFT_AT_END * miss * _length(self.skipped[0][0], self.skipped[-1][1])
+
+    def held_miss(self) -> float:
+        """How far off the guided output of the last computed step is if its difference is held."""
+        if self.turning is None:
+            return math.inf
+        return self.turning * _reach(*self.computed[-2:])
+
+
+def _correctable(levels: Array) -> Array:
+    """At little noise the model itself acts on an error in the latents, so less is corrected."""
+    return (2 * levels).clip(0, 1)
+
+
+def _left_over(levels: Array) -> Array:
+    """The error of forecasts that end at these levels, over their miss times their length."""
+    return _LEFT_AT_END + (_LEFT_OVER - _LEFT_AT_END) * _correctable(levels)
+
+
+def _bend(levels: Array) -> Array:
+    """A position along which outputs change about evenly. Near the end they change faster."""
+    return distance(levels) + _LATE * np.log(levels + 0.1)
+
+
+def _reach(start: float, end: float) -> float:
+    """A forecast from one level to another misses by this much, times the roughness."""
+    first, second = _bend(np.array([start, end]))
+    return float(max(first - second, 0) ** _GROWTH)
+
+
+def _length(start: float, end: float) -> float:
+    first, second = distance(np.array([start, end]))
+    return float(first - second)

@@ -1,0 +1,171 @@
+"""What the policy is told, and what it answers."""
+
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveate.policy.budget import Budget
+from foveate.policy.config import Config
+from foveate.policy.costs import Costs
+from foveate.policy.storage import Band, Storage
+
+Array = NDArray[np.float64]
+
+
+class Action(StrEnum):
+    """What a layer's attention does."""
+
+    DENSE = "dense"
+    ANCHOR = "anchor"  # dense; it also selects keys, and stores what sparse attention misses
+    REUSE = "reuse"  # sparse over stored keys, plus what their anchor missed
+    SPARSE = "sparse"  # sparse over keys that it selects now
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """One layer's attention in one step.
+
+    Attributes:
+        keep: each head's share of the keys, unless it is dense.
+        reason: why it is dense.
+        error: the relative error that is expected of it, if any is known.
+        trial: though dense, it tries sparse attention on a few queries.
+        lends: only the first guidance branch selects and anchors; the others reuse that.
+        stale: the far groups of ranks whose stored states it uses.
+    """
+
+    action: Action
+    keep: tuple[float, ...] = ()
+    reason: str = ""
+    error: float | None = None
+    trial: bool = False
+    lends: bool = False
+    stale: tuple[Band, ...] = ()
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """One step, for all of its guidance branches.
+
+    Attributes:
+        layers: empty if the step is forecast, and the model does not run.
+        stretch: the token order.
+        blend: the step's output, as weights on the last outputs that the model computed, this
+            step's included. Empty for the model's own output.
+        holds: only the first branch runs, and the others keep their last difference from it.
+        measures: the layers measure their errors.
+        surveys: they also try every token order.
+        weight: what a relative error of attention at this step does to the final latents.
+    """
+
+    layers: tuple[LayerPlan, ...]
+    stretch: float = 1.0
+    blend: tuple[float, ...] = ()
+    holds: bool = False
+    measures: bool = False
+    surveys: bool = False
+    weight: float = 0.0
+    storage: Storage = field(default_factory=Storage)
+
+    def for_branch(self, branch: int) -> "StepPlan":
+        """The plan as one branch follows it."""
+        if branch == 0:
+            return self
+        layers = tuple(
+            replace(plan, action=Action.REUSE) if plan.lends and plan.keep else plan
+            for plan in self.layers
+        )
+        return replace(self, layers=() if self.holds else layers, surveys=False)
+
+
+def all_dense(layers: int, reason: str, stretch: float) -> StepPlan:
+    return StepPlan((LayerPlan(Action.DENSE, reason=reason),) * layers, stretch)
+
+
+class Learnt(NamedTuple):
+    """What training has found: a token order and, for each layer, its shares of keys.
+
+    `obstacles` says why a layer's predictors cannot be used.
+    """
+
+    stretch: float
+    budgets: tuple[Budget | None, ...]
+    obstacles: tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The choices that the policy may make. The benchmark leaves each out to show its worth."""
+
+    forecasts: bool = True
+    corrections: bool = True
+    anchors: bool = True
+    sharing: bool = True
+    holding: bool = True
+    uneven_heads: bool = True
+    weighting: bool = True
+
+
+class Setup(NamedTuple):
+    """What stays the same through a request.
+
+    Attributes:
+        reuses: results of earlier steps may be used.
+        shares: the guidance branches can use one anchor.
+        far_cost: the time to fetch one far group's keys, as `Costs` counts it.
+    """
+
+    config: Config
+    rules: Rules
+    costs: Costs
+    learnt: Learnt
+    heads: int
+    reuses: bool
+    storage: Storage = Storage()
+    shares: bool = False
+    far_cost: float = 0.0
+
+
+class StepInfo(NamedTuple):
+    """A denoising step, as it is known before it runs.
+
+    Attributes:
+        levels: its noise level, and those of the steps to come.
+        steps: in the whole schedule.
+        calls: of the model in the step before: one for each guidance branch, unless batched.
+        smooth: the latents have moved little since then.
+        follows: the sampler moved them by the model's outputs, and added no noise.
+        earlier: how many steps its trajectory has had.
+    """
+
+    levels: tuple[float, ...]
+    steps: int
+    calls: int = 1
+    smooth: bool = False
+    follows: bool = False
+    earlier: int = 0
+
+
+class Measurements(NamedTuple):
+    """What a computed step showed. A *branch* is a guidance branch, batched or not.
+
+    Attributes:
+        guidance: `[branches]`, the weights by which the sampler adds them up.
+        outputs: `[steps, branches, steps, branches]`, mean products of the last computed outputs.
+        norms: `[layers]`, the squared norm of exact attention on the probed queries.
+        residuals: `[layers, heads]`, there, of what an anchor stored.
+        errors: `[layers, heads, branches, branches]`, there, products of the branches' errors.
+        far: `[layers, far groups]`, the squared size of each one's part, relative to the output.
+        orders: the squared error of sparse attention in each token order, after a survey.
+    """
+
+    guidance: Array
+    outputs: Array
+    norms: Array
+    residuals: Array
+    errors: Array
+    far: Array
+    orders: Array

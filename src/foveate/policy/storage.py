@@ -1,0 +1,119 @@
+"""How the attention cache is held within its budget. It depends on sizes, never on free memory."""
+
+from typing import NamedTuple
+
+from foveate.policy.config import Config
+from foveate.policy.costs import Device
+
+Band = tuple[int, ...]
+"""Neighbouring far groups of ranks, by their offsets, whose states are stored merged."""
+
+_CARD_SHARE = 0.4  # of what the weights leave; the rest is for activations and other models
+_CPU_BYTES = 4 * 2**30
+
+
+class Room(NamedTuple):
+    """Bytes."""
+
+    device: float
+    host: float
+
+
+def room_for(config: Config, device: Device, weights: int) -> Room:
+    """What the settings allow a request's cache, beside `weights` bytes of models."""
+    own = _CPU_BYTES if device.memory is None else _CARD_SHARE * max(0, device.memory - weights)
+    own = own if config.cache_gib is None else config.cache_gib * 2**30
+    host = 2 * own if config.offload_gib is None else config.offload_gib * 2**30
+    return Room(own, 0 if device.memory is None else host)
+
+
+class Needs(NamedTuple):
+    """For one layer, on the busiest rank.
+
+    Attributes:
+        rows: batch times heads times tokens.
+        selection: its bytes.
+        anchors: how many are stored: none, one that the guidance branches share, or one for each.
+        far: groups of ranks in other nodes. Each of the `branches` stores its own states of them.
+        lends: a layer with no cache still keeps its selection, for the step's other branches.
+    """
+
+    rows: int
+    head_dim: int
+    itemsize: int
+    selection: int
+    anchors: int
+    branches: int = 1
+    far: int = 0
+    lends: bool = False
+
+
+class Storage(NamedTuple):
+    """The first `layers` have a cache, and the first `resident` of those keep it on the device.
+
+    Attributes:
+        itemsize: bytes for a value. 1 is an integer, with a scale for each token and head.
+        layer_bytes: of one layer's cache.
+        lending: how many further layers keep only a selection, of `selection` bytes.
+    """
+
+    itemsize: int = 1
+    bands: tuple[Band, ...] = ()
+    layer_bytes: int = 0
+    layers: int = 0
+    resident: int = 0
+    lending: int = 0
+    selection: int = 0
+
+    @property
+    def far(self) -> int:
+        return sum(map(len, self.bands))
+
+    @property
+    def used(self) -> Room:
+        device = self.layer_bytes * self.resident + self.selection * self.lending
+        return Room(device, self.layer_bytes * (self.layers - self.resident))
+
+    def __str__(self) -> str:
+        if not (self.layers or self.lending):
+            return "none, since no block's fits the budget" if self.layer_bytes else "none needed"
+        device, host = (size / 2**30 for size in self.used)
+        parts = [f"{device:.3g} GiB, {self.layers} blocks, {8 * self.itemsize} bits"]
+        parts += [f"selections alone in {self.lending} more"] * bool(self.lending)
+        parts += [f"{host:.3g} GiB more on the host"] * bool(host)
+        parts += [f"far groups merged by {len(band)}" for band in self.bands[:1] if band[1:]]
+        return "; ".join(parts)
+
+
+def _form(needs: Needs, itemsize: int, merged: int) -> Storage:
+    offsets = range(1, needs.far + 1)
+    bands = tuple(tuple(offsets[at : at + merged]) for at in range(0, needs.far, merged))
+    row = needs.head_dim * itemsize + 4 * (itemsize == 1)
+    states = needs.branches * len(bands) * needs.rows * (row + 4)
+    size = needs.anchors * (needs.rows * row + needs.selection) + states
+    return Storage(itemsize, bands, size, selection=needs.selection * needs.lends)
+
+
+def _placed(form: Storage, layers: int, room: Room) -> Storage:
+    """Selections come first: guidance magnifies the error of branches that select apart."""
+    size = form.layer_bytes
+    for count in range(layers, 0, -1):
+        lending = (layers - count) * bool(form.selection)
+        fitting = int((room.device - lending * form.selection) // size)
+        # A layer's cache that is in use and one on its way also take room on the device.
+        resident = count if fitting >= count else fitting - 2
+        if resident >= 0 and (count - resident) * size <= room.host:
+            return form._replace(layers=count, resident=resident, lending=lending)
+    lending = min(layers, int(room.device // form.selection)) if form.selection else 0
+    return form._replace(lending=lending)
+
+
+def plan_storage(needs: Needs, layers: int, room: Room) -> Storage:
+    """The first that fits: fewer bits, far groups merged, host memory, and then fewer layers."""
+    if not (needs.anchors or needs.far):
+        return Storage()
+    forms = [_form(needs, itemsize, 1) for itemsize in sorted({needs.itemsize, 2, 1}, reverse=True)]
+    forms += [_form(needs, 1, 2**n) for n in range(1, (2 * needs.far - 1).bit_length())]
+    on_device = (_placed(form, layers, room._replace(host=0)) for form in forms)
+    whole = (storage for storage in on_device if storage.layers == layers)
+    return next(whole, _placed(forms[-1], layers, room))

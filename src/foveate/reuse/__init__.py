@@ -1,1 +1,0 @@
-"""Reuse of attention across denoising steps: the error model, the planner and the cache."""

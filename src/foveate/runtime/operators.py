@@ -1,0 +1,182 @@
+"""The operators through which a model's code, compiled or not, reaches the runtime.
+
+Compiled code sees a layer only as a number in a tensor. So all layers share one graph, whatever is
+planned for them at any step.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from foveate.ops.attention import autocast_inputs
+from foveate.ops.sources import Triple
+from foveate.ops.sparse import empty_outputs
+
+if TYPE_CHECKING:
+    from foveate.runtime.runner import Runner
+
+Dense = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+"""Dense attention of `[batch, tokens, heads, head_dim]`, with a bool mask `[batch, keys]`."""
+
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_NUMBERS = itertools.count()
+_LAYERS: WeakValueDictionary[int, "Layer"] = WeakValueDictionary()
+
+
+class Layer:
+    """One of a model's self-attentions. `dense` is the attention that the user chose for it."""
+
+    @torch.inference_mode(False)  # a later pass may save the number for its backward pass
+    def __init__(self, runner: "Runner", index: int, dense: Dense) -> None:
+        self.runner, self.index, self.dense = runner, index, dense
+        self.exact, self.exchanges = runner.exact, runner.group is not None
+        self.number = torch.tensor([next(_NUMBERS)], device="cpu")
+        _LAYERS[int(self.number)] = self
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+        """Self-attention over `[batch, tokens, heads, head_dim]`, by the present pass's plan."""
+        q, k, v = autocast_inputs(q, k, v)
+        if self.exact:
+            return self.dense(q, k, v, key_mask)
+        if not self.exchanges:
+            return self._attend(q, k, v, key_mask)
+        gathered, _ = _to_heads(torch.cat([q, k, v]), self.number)
+        q_all, k_all, v_all = gathered.chunk(3)
+        out = self._attend(q_all, k_all, v_all, key_mask)
+        return _to_tokens(out, self.number, q.shape[1], q.shape[2])[0]
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+        if not torch.compiler.is_compiling():
+            # Outside an operator, the user's dense attention can record its own gradients.
+            out = self.runner.current().attend_densely(self.index, (q, k, v), key_mask, self.dense)
+            if out is not None:
+                return out
+        backward = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+        return _attend(q, k, v, key_mask, self.number, backward)[0]
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    sizes: tuple[int, int]
+
+
+def _fake_number() -> Tensor:
+    return torch.empty(1, dtype=torch.int64, device="cpu")
+
+
+# Each forward operator also returns the number of its pass, by which its backward one finds it.
+
+
+@torch.library.custom_op("foveate::layer", mutates_args=(), tags=_TAGS)
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, number: Tensor, backward: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    layer = _LAYERS[int(number)]
+    running = layer.runner.current()
+    outputs = running.attend(layer.index, (q, k, v), key_mask, None if backward else layer.dense)
+    out, lse, peak = (x.contiguous() for x in outputs)
+    return out, lse, peak, running.numbered()
+
+
+@_attend.register_fake
+def _(q: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    out, lse, peak = empty_outputs(q)
+    return out, lse, peak, _fake_number()
+
+
+@torch.library.custom_op("foveate::layer_backward", mutates_args=(), tags=_TAGS)
+def _attend_backward(
+    d_out: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    peak: Tensor,
+    pass_number: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    number: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    layer = _LAYERS[int(number)]
+    running = layer.runner.passes.numbered(int(pass_number))
+    dq, dk, dv = running.backward(layer.index, d_out, (out, lse, peak), (q, k, v))
+    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+
+
+@_attend_backward.register_fake
+def _(*arguments: Tensor) -> Triple:
+    q, k, v = arguments[5:8]
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _save_attend(ctx: _Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*output, *inputs[:3], inputs[4])
+    ctx.mark_non_differentiable(*output[1:])
+
+
+def _attend_gradients(ctx: _Context, d_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    return *_attend_backward(d_out, *ctx.saved_tensors), None, None, None
+
+
+_attend.register_autograd(_attend_gradients, setup_context=_save_attend)
+
+
+@torch.library.custom_op("foveate::to_heads", mutates_args=(), tags=_TAGS)
+def _to_heads(x: Tensor, number: Tensor) -> tuple[Tensor, Tensor]:
+    layer = _LAYERS[int(number)]
+    running = layer.runner.current()
+    return running.to_heads(layer.index, x, shared=False), running.numbered()
+
+
+@_to_heads.register_fake
+def _(x: Tensor, number: Tensor) -> tuple[Tensor, Tensor]:
+    # The plan decides both sizes, and the graph must hold for any.
+    tokens, heads = (torch.library.get_ctx().new_dynamic_size(min=1) for _ in range(2))
+    return x.new_empty(x.shape[0], tokens, heads, x.shape[3]), _fake_number()
+
+
+@torch.library.custom_op("foveate::to_tokens", mutates_args=(), tags=_TAGS)
+def _to_tokens(x: Tensor, number: Tensor, tokens: int, heads: int) -> tuple[Tensor, Tensor]:
+    layer = _LAYERS[int(number)]
+    running = layer.runner.current()
+    return running.to_tokens(layer.index, x, shared=True), running.numbered()
+
+
+@_to_tokens.register_fake
+def _(x: Tensor, number: Tensor, tokens: int, heads: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape[0], tokens, heads, x.shape[3]), _fake_number()
+
+
+@torch.library.custom_op("foveate::exchange_backward", mutates_args=(), tags=_TAGS)
+def _exchange_backward(
+    x: Tensor, number: Tensor, pass_number: Tensor, tokens: int, heads: int, to_heads: bool
+) -> Tensor:
+    layer = _LAYERS[int(number)]
+    running = layer.runner.passes.numbered(int(pass_number))
+    return (running.to_heads if to_heads else running.to_tokens)(layer.index, x, shared=to_heads)
+
+
+@_exchange_backward.register_fake
+def _(x: Tensor, number: Tensor, pass_number: Tensor, tokens: int, heads: int, _: bool) -> Tensor:
+    return x.new_empty(x.shape[0], tokens, heads, x.shape[3])
+
+
+def _save_exchange(ctx: _Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(inputs[1], output[1])
+    ctx.sizes = inputs[0].shape[1], inputs[0].shape[2]
+
+
+def _to_heads_gradient(ctx: _Context, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return _exchange_backward(upstream, *ctx.saved_tensors, *ctx.sizes, False), None
+
+
+def _to_tokens_gradient(ctx: _Context, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return _exchange_backward(upstream, *ctx.saved_tensors, *ctx.sizes, True), None, None, None
+
+
+_to_heads.register_autograd(_to_heads_gradient, setup_context=_save_exchange)
+_to_tokens.register_autograd(_to_tokens_gradient, setup_context=_save_exchange)

@@ -1,0 +1,207 @@
+"""What ran, what it saved and what it cost in error."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+EXACT, SPARSE, FORECAST = "A", "F", "."
+"""The marks of a schedule: all keys, a few keys, and no run of the model."""
+
+
+@dataclass(frozen=True)
+class RequestReport:
+    """The last request.
+
+    Attributes:
+        seconds: that its denoising took.
+        speedup: over dense attention at every step, estimated from the work that was done.
+        schedule: a mark for each step.
+        error: the relative error of the final latents, estimated from what each step measured.
+            It and `predicted_error` are None if nothing was measured.
+    """
+
+    seconds: float
+    speedup: float
+    schedule: str
+    error: float | None
+    predicted_error: float | None
+
+    @property
+    def forecast_steps(self) -> int:
+        return self.schedule.count(FORECAST)
+
+    @property
+    def computed_steps(self) -> int:
+        return len(self.schedule) - self.forecast_steps
+
+    def __str__(self) -> str:
+        text = f"{self.seconds:.1f} s, an estimated {self.speedup:.1f}× the speed of dense; "
+        text += f"{self.computed_steps} steps computed and {self.forecast_steps} forecast"
+        if self.error is None:
+            return text
+        return f"{text}; error {self.error:.3f} measured, {self.predicted_error:.3f} predicted"
+
+
+@dataclass(frozen=True)
+class BlockReport:
+    """One block's self-attention since `apply`, or since the report was reset.
+
+    Attributes:
+        sparse_calls: calls that ran sparse.
+        dense_calls: calls that ran dense, counted by the reason.
+        skipped_calls: calls that were left out, since the model's output was forecast.
+        work: its arithmetic over dense attention's, with selection and checks; profiling aside.
+        keep: the mean share of keys in the sparse calls, or None if there were none.
+        error: the largest relative error that was expected of sparse attention alone, if any.
+        sparsity: for each head, the share of keys beyond those that hold 90% of a query's mass.
+            It and `recall` are moving averages from training, and None without it.
+        recall: the mass of the selected keys, as a share of the best possible for their groups.
+        stage: with learned predictors, 1 until they are ready and then 2.
+        group: the queries that share one selection.
+        stretch: how many times as long in time as it is wide a group is, where the video allows.
+        layout: with a group, what its ranks exchanged in the last pass.
+        loads: with a group, the seconds that the planner gave each rank in the last pass.
+        schedule: with reuse, a mark for each step of the last request.
+        reuse_error: with reuse, the mean relative error of sparse calls: predicted, and measured.
+        groups: with reuse across nodes, how often a far group was computed, and how often reused.
+        group_error: `reuse_error`, of the calls that reused some.
+    """
+
+    name: str
+    sparse_calls: int
+    dense_calls: dict[str, int]
+    keep: float | None
+    error: float | None
+    sparsity: tuple[float, ...] | None
+    recall: float | None
+    stage: int | None
+    group: int
+    stretch: float
+    skipped_calls: int
+    work: float
+    schedule: str
+    reuse_error: tuple[float, float] | None
+    groups: tuple[int, int]
+    group_error: tuple[float, float] | None
+    layout: str | None = None
+    loads: tuple[float, ...] | None = None
+
+    @property
+    def calls(self) -> int:
+        return self.sparse_calls + sum(self.dense_calls.values()) + self.skipped_calls
+
+
+@dataclass(frozen=True)
+class Report:
+    """The last `request`, and every block's counts. Print it to read them.
+
+    With a group, this rank has sent `bytes_sent` around attention, `bytes_between_nodes` of them to
+    other nodes. `cache` says how the last request's cache was held, or why there was none.
+    """
+
+    blocks: tuple[BlockReport, ...]
+    backends: tuple[str, ...]
+    bytes_sent: int = 0
+    bytes_between_nodes: int = 0
+    cache: str | None = None
+    request: RequestReport | None = None
+
+    @property
+    def sparse_calls(self) -> int:
+        return sum(block.sparse_calls for block in self.blocks)
+
+    @property
+    def dense_calls(self) -> int:
+        return sum(sum(block.dense_calls.values()) for block in self.blocks)
+
+    @property
+    def skipped_calls(self) -> int:
+        return sum(block.skipped_calls for block in self.blocks)
+
+    @property
+    def _calls(self) -> int:
+        return sum(block.calls for block in self.blocks)
+
+    @property
+    def work(self) -> float:
+        """The arithmetic of all calls, as a share of dense attention's."""
+        total = sum(block.work * block.calls for block in self.blocks)
+        return total / self._calls if self._calls else 1.0
+
+    @property
+    def keep(self) -> float:
+        """The share of keys attended exactly, as a mean over all calls, dense ones included."""
+        sparse = sum(block.sparse_calls * (block.keep or 0) for block in self.blocks)
+        return (sparse + self.dense_calls) / self._calls if self._calls else 1.0
+
+    def __str__(self) -> str:
+        if not self._calls:
+            return "Foveate: no attention has run yet"
+        sections = self._opening(), self._by_block(), self._schedules(), self._ranks()
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+    def _opening(self) -> list[str]:
+        backends = f" ({', '.join(self.backends)})" if self.backends else ""
+        skipped = f" and {self.skipped_calls} were skipped" if self.skipped_calls else ""
+        calls = (
+            f"{self.sparse_calls} of {self._calls} attention calls ran sparse{backends}{skipped}; "
+            f"{self.keep:.1%} of all keys were attended exactly, for {self.work:.1%} of the work"
+        )
+        if self.request is None or not self.request.schedule:
+            return [f"Foveate: {calls}"]
+        legend = f"({EXACT} all keys, {SPARSE} few keys, {FORECAST} forecast)"
+        lines = [f"Foveate: {self.request}", f"Steps: {self.request.schedule}  {legend}"]
+        return [*lines, *[f"Cache: {self.cache}"] * bool(self.cache), f"All requests: {calls}"]
+
+    def _by_block(self) -> list[str]:
+        trained = any(block.sparsity for block in self.blocks)
+        learnt = ["sparsity", "recall", "stage", "group", "stretch"] * trained
+        rows = [["block", "sparse", "keep", "error", *learnt, "dense, and why"]]
+        for block in self.blocks:
+            error = block.error or (block.reuse_error[1] if block.reuse_error else None)
+            checked = _shown(error, ".3f") if error or not block.sparse_calls else "unchecked"
+            learnt = [_shown(block.sparsity and fmean(block.sparsity), ".1%")]
+            learnt += [_shown(block.recall, ".1%"), _shown(block.stage, "d"), str(block.group)]
+            learnt += [f"{block.stretch:g}"]
+            dense = "; ".join(f"{count} {why}" for why, count in block.dense_calls.items()) or "0"
+            first = [block.name, str(block.sparse_calls), _shown(block.keep, ".1%"), checked]
+            rows.append([*first, *learnt * trained, dense])
+        return ["Attention by block", *_aligned(rows)]
+
+    def _schedules(self) -> list[str]:
+        rows = [[b.name, b.schedule + _errors(b.reuse_error)] for b in self.blocks if b.schedule]
+        return ["Steps by block, in the last request", *_aligned(rows)] if rows else []
+
+    def _ranks(self) -> list[str]:
+        if not (layouts := Counter(block.layout for block in self.blocks if block.layout)):
+            return []
+        used = ", ".join(f"{name} in {count} blocks" for name, count in layouts.items())
+        lines = [
+            "Ranks",
+            f"Last layout: {used}. This rank sent {self.bytes_sent / 1e6:,.1f} MB, "
+            f"{self.bytes_between_nodes / 1e6:,.1f} of them to other nodes",
+        ]
+        if reused := sum(block.groups[1] for block in self.blocks):
+            pairs = [block.group_error for block in self.blocks if block.group_error]
+            errors = _errors(tuple(map(fmean, zip(*pairs, strict=True))))
+            computed = sum(block.groups[0] for block in self.blocks)
+            lines.append(f"Far groups: {computed} computed, {reused} reused{errors}")
+        return lines
+
+
+def _shown(value: object, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _errors(pair: tuple[float, ...] | None) -> str:
+    return f"  error {pair[1]:.3f} measured, {pair[0]:.3f} predicted" if pair else ""
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first and the last column go left, and the figures between them right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), last])
+        for first, *figures, last in rows
+    ]

@@ -1,0 +1,247 @@
+"""Takes each call of one model to the policy, and the plan back to the model's layers."""
+
+import dataclasses
+import functools
+import warnings
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from foveate.cache import stash
+from foveate.ops.selector import Selector
+from foveate.policy import training
+from foveate.policy.config import Config, is_dense
+from foveate.policy.plans import Rules, Setup, StepPlan
+from foveate.predictors.learner import Learner
+from foveate.runtime.call import Call, sample_of
+from foveate.runtime.ledger import Account, Ledger
+from foveate.runtime.passes import ForwardPass, Observer, Passes
+from foveate.runtime.request import CURRENT, Request, current_request
+from foveate.runtime.trajectory import Branch, Trajectory
+from foveate.runtime.workload import Model, Workload
+
+if TYPE_CHECKING:
+    from foveate.distributed.group import Group
+
+_PASSES_WITHOUT_STEP = 256
+
+
+class Variant(NamedTuple):
+    """What the project's benchmarks and reports may vary, beyond the settings.
+
+    Attributes:
+        selector: chooses the keys where there are no predictors.
+        observer: is shown the q, k and v of every layer that runs.
+    """
+
+    rules: Rules = Rules()
+    selector: Selector | None = None
+    observer: Observer | None = None
+
+
+class Turn(NamedTuple):
+    """How one call is answered. With no pass `running`, the model does not run.
+
+    Attributes:
+        halves: two teams of ranks divide the call's batch.
+        partner: or else the branch that the second team runs, while the first runs this one.
+    """
+
+    running: ForwardPass | None
+    halves: bool = False
+    trajectory: Trajectory | None = None
+    branch: Branch | None = None
+    partner: Branch | None = None
+
+
+class Runner:
+    """It holds what training has learnt. All state of a generation is in its request.
+
+    Attributes:
+        weights: the bytes of all models that share the card with its cache.
+        exact: every call is plain dense attention, so the layers need no plan.
+        owner: what must live as long as the model is attached.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        variant: Variant,
+        model: Model,
+        weights: int,
+        ledger: Ledger,
+        group: "Group | None",
+    ) -> None:
+        self.config, self.variant, self.model = config, variant, model
+        self.weights, self.ledger, self.group = weights, ledger, group
+        self.learner = Learner(config, model.names, model.heads, model.head_dim, variant.selector)
+        self.exact = is_dense(config) and not (config.reuse or group or variant.observer)
+        self.passes, self.validating = Passes(), False
+        self.owner: object = None
+        self._training_passes = 0
+
+    def current(self) -> ForwardPass:
+        """The pass that a layer is running in, or is being recomputed for."""
+        _, running, task = CURRENT.get()
+        node = torch._C._current_autograd_node()
+        if node is not None and task != torch._C._current_graph_task_id():
+            return self.passes.of_node(node)
+        if running is None or running[0] is not self:
+            raise RuntimeError(self.model.unplanned)
+        return running[1]
+
+    def begin(self, call: Call) -> Turn:
+        """Plan a call. If the model is to run, its layers follow that plan until `leave`."""
+        config, request = self.config, current_request()
+        work = Workload.of(call, self.model, config, self.group)
+        # Predictors also learn beside a frozen model.
+        learns = call.trains or (torch.is_grad_enabled() and self.learner.learns)
+        decides = config.dispatch == "auto" and not is_dense(config)
+        if learns or self.validating or not (request.opened or decides):
+            turn = self._train(call, work, teaches=learns and not self.validating)
+        else:
+            turn = self._denoise(request, call, work)
+        if turn.running is not None:
+            if torch.is_grad_enabled():
+                self.passes.add(turn.running)
+            task = torch._C._current_graph_task_id()
+            CURRENT.set(CURRENT.get()._replace(running=(self, turn.running), task=task))
+        return turn
+
+    def leave(self) -> None:
+        """The model has returned, or has failed."""
+        if (scope := CURRENT.get()).running and scope.running[0] is self:
+            CURRENT.set(scope._replace(running=None, task=-1))
+
+    def finish(self, turn: Turn, call: Call, output: object = None) -> object:
+        """What the call returns, given the model's `output` if it has run."""
+        running, halves, trajectory, branch, partner = turn
+        if running is not None:
+            if running.denoising is not None:
+                running.denoising.probes.pool()
+            tree_map(running.keep_alive, output)
+            if (halves or partner) and (division := running.division):
+                pairs = tree_map(lambda x: torch.stack(division.both_halves(x)), output)
+                output = tree_map(lambda x: x.flatten(0, 1) if halves else x[0], pairs)
+                if trajectory and partner:
+                    trajectory.store(partner, tree_map(lambda x: x[1], pairs), whole=True)
+        if trajectory is None or branch is None or trajectory.broken:
+            return output
+        return trajectory.answer(branch, call, output)
+
+    def _train(self, call: Call, work: Workload, teaches: bool) -> Turn:
+        config, learner = self.config, self.learner
+        plan = training.plan_pass(config, work.costs, learner.learnt, self.model.heads)
+        running = self._pass(plan, call, work, work.halves, None)
+        if teaches and not training.obstacle(config, work.costs):
+            if lesson := learner.begin_lesson():
+                running.observers.append(functools.partial(learner.observe, lesson))
+            self._training_passes += learner.learns or config.dispatch == "auto"
+            if self._training_passes == _PASSES_WITHOUT_STEP and not learner.state["steps"]:
+                message = "Foveate stays dense until handle.step() follows each optimiser step"
+                warnings.warn(message, stacklevel=2)
+        return Turn(running, work.halves)
+
+    def _denoise(self, request: Request, call: Call, work: Workload) -> Turn:
+        request.reach(self, call.timestep())
+        account, weights = request.account(self.ledger), call.weights()
+        trajectory = self._trajectory(request, call, work, weights)
+        branch, plan = trajectory.enter(call, weights)
+        account.call(trajectory.timestep, self.model.names, trajectory.setup.reuses)
+        if not plan.layers:
+            self.ledger.skipped(self.model.names)
+            account.skipped(work.shape.layers, work.costs)
+        if not plan.layers or branch.computed == trajectory.step:
+            return Turn(None, False, trajectory, branch)
+        splits = self._splits_calls(request, work) and branch is trajectory.branches[0]
+        partner = trajectory.partner() if splits and trajectory.step else None
+        running = self._pass(plan, call, work, work.halves or partner is not None, account)
+        if plan.measures:
+            running.denoising = trajectory.denoising(running, branch, partner, call.latents.device)
+        return Turn(running, work.halves, trajectory, branch, partner)
+
+    def _splits_calls(self, request: Request, work: Workload) -> bool:
+        wanted = self.group is not None and self.group.splits_guidance and request.opened
+        return wanted and not (work.halves or torch.is_grad_enabled())
+
+    def _trajectory(
+        self, request: Request, call: Call, work: Workload, weights: object
+    ) -> Trajectory:
+        """The one that a call belongs to, with its present step planned."""
+        latents, (*_, timestep) = sample_of(call.moving), request.timesteps
+        key = work, call.moving.shape, call.grid, call.latents.device, torch.is_grad_enabled()
+        trajectory = request.find(self, key, call, latents, weights)
+        if trajectory is not None and trajectory.timestep == timestep:
+            return trajectory
+        levels = request.schedule.ahead(request.timesteps)
+        if trajectory is None:
+            reuses = work.reuses(self.config) and request.opened and not torch.is_grad_enabled()
+            known = work.costs, self.learner.learnt, self.model.heads
+            setup = Setup(self.config, self.variant.rules, *known, reuses)
+            request.trajectories[self].append(
+                trajectory := Trajectory(key, setup, timestep, latents)
+            )
+        else:
+            trajectory.see_motion(latents, levels[0], torch.finfo(call.moving.dtype).eps / 2)
+            self._measure(trajectory)
+            trajectory.advance(timestep, latents)
+            if trajectory.step == 1 and trajectory.setup.reuses:
+                self._give_cache(request, trajectory, work)
+        trajectory.plan_step(levels, len(request.timesteps) - 1 + len(levels))
+        return trajectory
+
+    def _give_cache(self, request: Request, trajectory: Trajectory, work: Workload) -> None:
+        """The first step has shown how many guidance branches there are."""
+        beside = self._splits_calls(request, work) and trajectory.partner() is not None
+        share, branches = None, 1 if beside else len(trajectory.branches)
+        if self.group is not None:
+            share = self.group.largest_share(work.shape, self.learner.groups, beside or work.halves)
+        if share or self.group is None:
+            others = (each.setup.storage for each in request.trajectories[self])
+            trajectory.setup = work.with_cache(
+                trajectory.setup, branches, share, self.weights, others
+            )
+        request.account(self.ledger).cache = str(trajectory.setup.storage)
+
+    def _pass(
+        self, plan: StepPlan, call: Call, work: Workload, halved: bool, account: Account | None
+    ) -> ForwardPass:
+        config, shape, device = self.config, work.shape, call.latents.device
+        selectors, division = self.learner.selectors(device), None
+        if self.group is not None:
+            shared = dataclasses.replace(config, cluster=None)  # its path may differ by node
+            steps, validating = int(self.learner.state["steps"]), self.validating
+            job = f"{shared}, {work.dtype}, {validating=}, {call.trains=}, {halved=}, {steps=}"
+            self.group.check_job(job, call.inputs, device)
+            division = self.group.divide(
+                shape, call.grid, plan, selectors, halved, call.trains, call.inputs, device
+            )
+        ledger, names = self.ledger, self.model.names
+
+        def count(layer: int, keep: Tensor | None) -> None:
+            ledger.ran(names[layer], plan, layer, keep, shape.tokens, work.device.backend)
+            if account is not None:
+                account.ran(names[layer], plan, layer, work.costs)
+
+        for layer in range(shape.layers * self.exact):
+            count(layer, None)
+        mass = None if self.learner.learns else config.mass
+        text = call.text_first, call.text_mask
+        running = ForwardPass(plan, call.grid, *text, selectors, config.tail, mass, count, division)
+        running.observers += filter(None, [self.variant.observer])
+        if call.trains:
+            size = shape.selection_bytes(shape.heads, shape.tokens) * shape.layers
+            running.stashes = stash.chain(shape.layers, offload=size > stash.OFFLOAD_BYTES)
+        return running
+
+    def _measure(self, trajectory: Trajectory) -> None:
+        if measured := trajectory.learn():
+            self.ledger.measured(self.model.names, trajectory.plan, measured)
+
+    def close(self, trajectory: Trajectory, account: Account) -> None:
+        """End a trajectory, and free what it stored."""
+        self._measure(trajectory)
+        account.end(trajectory)
+        trajectory.free()

@@ -1,0 +1,36 @@
+"""The file that goes beside a model's weights: Foveate's settings, and what training taught."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+from torch import Tensor
+
+from foveate.files import read_metadata, read_tensors, write_tensors
+from foveate.kernels import CENTRES, CUBE, GROUP
+from foveate.policy.config import Config, portable
+
+NAME = "foveate.safetensors"
+_FORMAT = "foveate-attention", 1
+_SHAPES = {"order": "bisection", "group": GROUP, "cube": CUBE, "centres": CENTRES}
+
+
+def write(folder: Path, config: Config, state: dict[str, Tensor]) -> None:
+    settings = json.dumps(dataclasses.asdict(portable(config)), default=float)
+    write_tensors(folder / NAME, *_FORMAT, state, settings=settings, shapes=json.dumps(_SHAPES))
+
+
+def read_config(folder: Path) -> Config:
+    if not (folder / NAME).is_file():
+        raise FileNotFoundError(f"{folder} has no {NAME}, which handle.save() and training write")
+    metadata = read_metadata(folder / NAME, *_FORMAT)
+    try:
+        if (shapes := json.loads(metadata["shapes"])) != _SHAPES:
+            raise ValueError(f"it was made with the shapes {shapes}, not {_SHAPES}")
+        return Config(**json.loads(metadata["settings"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{folder / NAME} cannot be used: {error!r}") from None
+
+
+def read_state(folder: Path) -> dict[str, Tensor]:
+    return read_tensors(folder / NAME, *_FORMAT)

@@ -1,0 +1,200 @@
+"""One video's latents on their way from noise, as one model sees them."""
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from foveate.cache.outputs import Output, blended
+from foveate.policy import generation, sampler, training
+from foveate.policy.forecasts import OUTPUTS
+from foveate.policy.generation import History
+from foveate.policy.plans import Measurements, Setup, StepInfo, StepPlan, all_dense
+from foveate.runtime.call import Call, copied, is_plain, leading_part, same, sample_of
+from foveate.runtime.denoising import Cache, Denoising
+from foveate.runtime.passes import ForwardPass
+from foveate.runtime.probes import Probes, mean_products, read
+
+
+class Branch:
+    """A guidance branch: the calls of a trajectory that have the same conditions and weights.
+
+    Attributes:
+        plain: the model only reads its arguments, and returns only tensors of floats.
+        outputs: the last ones that the model computed, and `samples` a part of each.
+        computed: the step of the latest.
+        called: the step of its last call, and `answer` a sample of what that returned.
+    """
+
+    def __init__(self, call: Call, weights: object) -> None:
+        self.conditions, self.weights = copied(call.conditions), weights
+        self.plain, self.computed, self.called = is_plain(call.conditions), -1, -1
+        self.outputs: list[Output] = []
+        self.samples: list[Tensor] = []
+        self.answer: Tensor | None = None
+        self.cache: Cache = {}
+
+    def takes(self, call: Call, weights: object) -> bool:
+        return self.weights == weights and same(self.conditions, call.conditions)
+
+
+class Trajectory:
+    """The steps of one set of latents: the policy's history, and what each branch has stored.
+
+    Attributes:
+        key: what a call must share with it, such as the shape, the precision and the device.
+        latents: a sample of those of the present step.
+        copies: how many guidance branches each call has in its batch.
+        broken: a branch has appeared since its first step, so its history no longer holds.
+    """
+
+    def __init__(self, key: object, setup: Setup, timestep: float, latents: Tensor) -> None:
+        self.key, self.setup, self.timestep, self.latents = key, setup, timestep, latents
+        repeats = (n for n in (3, 2) if len(latents) % n == 0)
+        self.copies = next((n for n in repeats if not latents.reshape(n, -1).diff(dim=0).any()), 1)
+        self.step, self.broken = 0, False
+        self.branches: list[Branch] = []
+        self.history: History | None = None
+        self.plan: StepPlan
+        self._level: float
+        self._followed = 0  # steps in a row
+        self._change = torch.zeros_like(latents)
+        self._motion: sampler.Motion | None = None
+        self._probes: list[Probes] = []
+        self._trials: dict[int, Tensor] = {}
+
+    @property
+    def may_continue(self) -> bool:
+        return not self.broken and all(each.called == self.step for each in self.branches)
+
+    @property
+    def _follows(self) -> bool:
+        return self._followed >= 2 and all(branch.plain for branch in self.branches)
+
+    def branch_of(self, call: Call, weights: object) -> Branch | None:
+        return next((each for each in self.branches if each.takes(call, weights)), None)
+
+    def partner(self) -> Branch | None:
+        """The second branch, if other ranks can run it beside the first, as it was last called."""
+        if len(self.branches) != 2 or self.broken:
+            return None
+        first, second = self.branches
+        shapes = [tree_map(lambda x: getattr(x, "shape", 0), b.conditions) for b in self.branches]
+        alike = shapes[0] == shapes[1] and first.weights == second.weights
+        return second if alike and first.plain and second.plain else None
+
+    # From one step to the next
+
+    def see_motion(self, latents: Tensor, level: float, rounding: float) -> None:
+        """See how the sampler got to the `latents` of the next step, which is at `level`."""
+        if self.history is None:
+            return
+        change, batch = latents - self.latents, len(latents) // self.copies
+        rows, self._change = [change, self.latents, self._change], change
+        answers = [each.answer for each in self.branches if each.answer is not None]
+        if len(answers) == len(self.branches) and len({x.shape for x in answers}) == 1:
+            parts = [part for x in rows if (part := leading_part(x, answers[0])) is not None]
+            rows = [*parts, *torch.cat(answers).split(batch)] if parts else rows
+        flat = torch.stack([x[:batch] for x in rows]).flatten(1)
+        products, branches = mean_products(flat).cpu().numpy(), len(self.branches) * self.copies
+        self._motion = sampler.fit(products, branches, self._level - level, rounding)
+        self._followed = (self._followed + 1) * self._motion.follows
+
+    def learn(self) -> Measurements | None:
+        """Give the policy what the last step measured, and return that, if it measured anything."""
+        probes, self._probes, self._trials = self._probes, [], {}
+        probes *= len(self.branches) if self.plan.holds else 1  # a held branch errs as the first
+        count = len(self.branches) * self.copies
+        if self.history is None or self.broken or sum(each.branches for each in probes) != count:
+            return None
+        steps = zip(*(each.samples for each in self.branches), strict=False)
+        samples = [x for step in steps for x in step]
+        usable = len(samples) == OUTPUTS * len(self.branches) and self._follows
+        guidance = self._motion.guidance if self._motion else sampler.unguided(count)
+        measured = read(probes, samples if usable else [], guidance)
+        self.history = generation.learn(self.history, self.plan, measured, len(self.branches))
+        return measured
+
+    def advance(self, timestep: float, latents: Tensor) -> None:
+        self.step, self.timestep, self.latents = self.step + 1, timestep, latents
+
+    def plan_step(self, levels: tuple[float, ...], steps: int) -> None:
+        """Plan the present step. The arguments are as in `StepInfo`."""
+        (config, _, costs, learnt, heads, reuses, *_), self._level = self.setup, levels[0]
+        if not reuses and (config.dispatch != "auto" or training.obstacle(config, costs)):
+            self.plan = training.plan_pass(config, costs, learnt, heads)
+            return
+        smooth = self._motion is not None and self._motion.smooth
+        step = StepInfo(levels, steps, len(self.branches) or 1, smooth, self._follows, self.step)
+        history = self.history or History.begin(self.setup, levels[0])
+        self.plan, self.history = generation.plan_step(self.setup, history, step)
+
+    def free(self) -> None:
+        """A traceback may still point at the branches."""
+        for branch in self.branches:
+            branch.outputs.clear()
+            branch.cache.clear()
+
+    # One call
+
+    def enter(self, call: Call, weights: object) -> tuple[Branch, StepPlan]:
+        """A call's branch, and its plan."""
+        if (branch := self.branch_of(call, weights)) is None:
+            self.broken |= self.step > 0
+            self.branches.append(branch := Branch(call, weights))
+        branch.called = self.step
+        if self.broken and self.history is not None:
+            return branch, all_dense(
+                len(self.history.layers.sizes), "first steps", self.plan.stretch
+            )
+        return branch, self.plan.for_branch(self.branches.index(branch))
+
+    def denoising(
+        self, running: ForwardPass, branch: Branch, partner: Branch | None, device: torch.device
+    ) -> Denoising:
+        """What the layers of a pass need of this trajectory."""
+        plan, division = running.plan, running.division
+        branches = self.copies * (1 + (partner is not None))
+        own = slice(branches)
+        if division is not None and len(division.teams) == 2 and branches % 2 == 0:
+            own = slice(division.team * branches // 2, (division.team + 1) * branches // 2)
+            branch = partner if partner and division.team else branch
+        shape = len(plan.layers), self.setup.heads, branches
+        total = None if division is None else division.total
+        self._probes.append(Probes(shape, own, plan.storage.far, device, total))
+        first = self.branches[0].cache
+        return Denoising(
+            plan,
+            running.tail,
+            branch.cache,
+            first,
+            self._trials,
+            self._probes[-1],
+            self.step,
+            len(range(branches)[own]),
+        )
+
+    def store(self, branch: Branch, returned: object, whole: bool) -> None:
+        """Keep what the model has computed for a branch: `whole`, or only a sample."""
+        if (output := Output.of(returned)) is None:
+            branch.plain = False
+            return
+        branch.samples = [*branch.samples[1 - OUTPUTS :], sample_of(output.tensors[0])]
+        branch.outputs = [*branch.outputs[1 - OUTPUTS :], output.copy()] if whole else []
+        branch.computed = self.step
+
+    def answer(self, branch: Branch, call: Call, returned: object) -> object:
+        """What a call returns. `returned` is the model's output, or None if it has not run."""
+        if returned is not None:
+            self.store(branch, returned, whole=self.setup.reuses)
+            # As they are now, so that a model which writes to them never meets its branch again.
+            branch.conditions = copied(call.conditions)
+            if not (self.plan.blend and branch.plain):
+                branch.answer = branch.samples[-1] if branch.plain else None
+                return returned
+        elif self.plan.holds:
+            terms = [branch.outputs[-1], *self.branches[0].outputs[-2:]]
+            self.store(branch, blended(terms, (1, -1, 1)).packed(), whole=True)
+        weights = self.plan.blend or (1.0,)
+        output = blended(branch.outputs[-len(weights) :], weights)
+        branch.answer = sample_of(output.tensors[0])
+        return output.packed()

@@ -1,0 +1,40 @@
+"""Gathers a run's figures and videos for its page."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from foveate.data import runs
+from foveate.files import check_writable
+from foveate.generate import compare, gaze
+from foveate.generate.samplers import Request, load_sampler
+from foveate.report.gaze import Point
+from foveate.report.page import write_page
+from foveate.train.metrics import read_metrics
+
+_MOST_VIDEOS = 6
+
+
+def write_report(
+    run: Path,
+    out: Path,
+    compared: Path | None = None,
+    points: Sequence[Point] = (),
+    image: str | None = None,
+) -> None:
+    """`compared` is a folder from `compare`. Without one, two captions are compared."""
+    if not (run / runs.RECIPE).is_file():
+        raise FileNotFoundError(f"{run} is not a run: it has no {runs.RECIPE}")
+    results = None if compared is None else compare.load(compared)
+    image = image if results is None else results["videos"][0]["image"]
+    check_writable(out.parent)
+    sampler = load_sampler(str(run), image=image is not None)
+    if compared is None or results is None:
+        prompts, compared = enumerate(sampler.prompts[:2]), run / runs.COMPARISON
+        requests = [sampler.request(prompt=text, seed=seed, image=image) for seed, text in prompts]
+        results = compare.compare(sampler, requests, sampler.attention, compared)
+    rows, lines = results["videos"][:_MOST_VIDEOS], read_metrics(run / runs.METRICS)
+    first = sampler.request(**{f.name: rows[0][f.name] for f in dataclasses.fields(Request)})
+    videos = [(compared / Path(row["video"]).name).read_bytes() for row in rows]
+    gazes = gaze.look(sampler, first, points or gaze.default_points(first))
+    write_page(out, run.resolve().name, results, videos, lines, gazes)
