@@ -30,7 +30,7 @@ def shifted(steps, shift):
 def setup_for(tolerance="balanced", bands=()):
     learnt, storage = Learnt(1.0, (None,) * 3, (None,) * 3), Storage(2, bands, 1, 3, 3)
     known = Config(tolerance=tolerance), Rules(), costs.estimate(WAN, H100), learnt, 12
-    return Setup(*known, True, storage, True, far_cost=0.5)
+    return Setup(*known, True, True, storage, True, far_cost=0.5)
 
 
 def measured_layers(at):
@@ -38,9 +38,11 @@ def measured_layers(at):
     return dataclasses.replace(Layers.unknown(3, 12), sizes=sizes, measured=np.full(3, at))
 
 
-def plan_at(level, setup, spent=0.0):
+def plan_at(level, tolerance, spent=0.0):
+    """With no cache, so that the shares of keys are all of its work."""
+    setup = setup_for(tolerance)._replace(storage=Storage())
     layers = measured_layers(float(distance(np.array(level))))
-    history = History(1.0, layers, 1.0, Forecasts(), spent=spent)
+    history = History(1.0, layers, 1.0, Forecasts(), spent=generation.Spent(spent))
     levels = tuple(x for x in shifted(40, 5) if x <= level)
     return generation.plan_step(setup, history, StepInfo(levels, 40, 2, True))[0]
 
@@ -50,16 +52,16 @@ def keys(plan):
 
 
 def test_keys_go_to_early_steps_and_to_the_layers_and_heads_that_err_most():
-    early, late = (plan_at(level, setup_for("careful")) for level in (0.99, 0.8))
+    early, late = (plan_at(level, "fast") for level in (0.99, 0.8))
     assert keys(early) > 1.3 * keys(late)
     first, _, last = (layer.keep for layer in late.layers)
     assert np.mean(first) < np.mean(last) and list(last) == sorted(last) and last[0] < last[-1]
 
 
 def test_a_larger_tolerance_takes_fewer_keys_and_an_overrun_takes_more():
-    found = [keys(plan_at(0.9, setup_for(tolerance))) for tolerance in (0.005, 0.03, 0.2)]
+    found = [keys(plan_at(0.9, tolerance)) for tolerance in (0.07, 0.15, 0.5)]
     assert found[0] > found[1] > found[2]
-    assert keys(plan_at(0.9, setup_for(0.03), spent=0.06**2)) > 1.2 * found[1]
+    assert keys(plan_at(0.9, 0.15, spent=0.2**2)) > 1.2 * found[1]
 
 
 def test_planning_changes_nothing_that_it_is_given():

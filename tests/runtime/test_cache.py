@@ -62,7 +62,7 @@ def drifting(jump=None):
     grid, errors = (2, 16, 16), []
     (x, _), (other, _) = inputs_for(grid, 2), inputs_for(grid, 2)
     module = foveate.VideoAttention(1, 2, x.shape[-1])
-    with foveate.apply(module, **ON) as handle, handle.request(30):
+    with foveate.apply(module, **ON, tolerance="fast") as handle, handle.request(30):
         for number in range(30):
             now = x + other * number / 200
             if jump is not None and number >= jump:
@@ -83,11 +83,12 @@ def test_the_measured_error_is_the_true_one_and_includes_the_last_step():
 
 
 def test_an_error_that_passes_its_prediction_is_reported_and_backed_off_from():
-    calm, jump = drifting()[1].request, 17
+    (calm,), jump = drifting()[1].blocks, 17
     jump += calm.schedule[jump:].index("F")
     errors, report = drifting(jump)
     assert errors[jump] > 0.3 and report.blocks[0].schedule[jump + 1] == "A"
-    assert max(errors[jump + 1 :]) < 0.05 and report.request.error > 1.5 * calm.error
+    (predicted, measured), usual = report.blocks[0].reuse_error, calm.reuse_error
+    assert max(errors[jump + 1 :]) < 0.05 and measured - predicted > usual[1] - usual[0] + 0.03
 
 
 def test_overwriting_inputs_and_outputs_leaves_the_cache_intact():

@@ -86,17 +86,20 @@ def cache_dit(threshold: float, first: int, order: int) -> Method:
 
 
 def all_methods() -> list[Method]:
+    """The peers' settings are their best on the prompts that Foveate was tuned on."""
+    sea = (0.25, 1, 2), (0.35, 5, 4), (0.45, 3, 5), (0.7, 2, 6)
     small = functools.partial(Config, cache_gib=1.0, offload_gib=0.0)
     choices = [field.name for field in dataclasses.fields(Rules)]
     return [
         *(foveate_with(FOVEATE, preset, Config(tolerance=preset)) for preset in PRESETS),
         *(foveate_with(SMALL_CACHE, each, small(tolerance=each)) for each in PRESETS),
+        foveate_with(WITHOUT, "a cache", Config(cache_gib=0.0, offload_gib=0.0)),
         foveate_with(WITHOUT, "sparse attention", Config(dispatch="dense", reuse=True)),
         *(
             foveate_with(WITHOUT, choice.replace("_", " "), Config(), Rules(**{choice: False}))
             for choice in choices
         ),
-        *(sea_cache(*each) for each in ((0.25, 1, 2), (0.35, 2, 3), (0.45, 3, 5), (0.9, 3, 8))),
+        *(sea_cache(*each) for each in sea),
         *(first_block_cache(threshold) for threshold in (0.06, 0.1, 0.2)),
-        *(cache_dit(*each) for each in ((0.08, 8, 0), (0.15, 4, 1), (0.3, 4, 1))),
+        *(cache_dit(*each) for each in ((0.12, 8, 1), (0.15, 4, 1), (0.3, 6, 0))),
     ]

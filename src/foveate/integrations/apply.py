@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
-from foveate.integrations.video_attention import OwnModel, VideoAttention
+from foveate.integrations.video_attention import VideoAttention
 from foveate.policy.config import Config, changed
 from foveate.runtime.handle import Handle
 from foveate.runtime.runner import Runner, Variant
@@ -88,7 +88,7 @@ def attach(
             earlier.remove()
     for prefix, each in found.items():
         handle._hold(each.attached(handle._runners[prefix]))
-        _HANDLES[each.attention if isinstance(each, OwnModel) else each.module] = ref(handle)
+        _HANDLES[getattr(each, "attention", each.module)] = ref(handle)
     return handle
 
 
@@ -103,6 +103,8 @@ def _integration(model: object, prefix: str, config: Config, divided: bool) -> I
     if own and isinstance(model, nn.Module):
         if config.split_guidance:
             raise ValueError("split_guidance is for diffusers models; give each branch a group")
+        from foveate.integrations.own_model import OwnModel  # which loads torch.compile
+
         return OwnModel(model, own[0], prefix)
 
     from foveate.integrations.specs import SPECS  # which needs diffusers

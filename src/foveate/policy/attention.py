@@ -22,10 +22,10 @@ TRIAL_KEEP = 0.15
 HORIZON = 12
 """Computed steps that are looked ahead."""
 
-_FALL = 1.4
-_TRIALS_APART = 0.35
-_FIRST_DRIFT, _FIRST_FAR = 1.0, 0.25
-_STORING = 0.02
+_FALL = 1.4  # the power of the share of keys with which a size falls
+_TRIALS_APART = 0.35  # in `noise.distance`
+_FIRST_DRIFT, _FIRST_FAR = 1.0, 0.25  # until they are measured
+_STORING = 0.02  # the time to store an anchor, over dense attention's
 _HUGE = 1e12
 
 
@@ -153,8 +153,8 @@ def _choose(
     for layer, choice in enumerate(totals.argmin(0).tolist()):
         # The first step's trials are lent in the hope of room for that.
         lends = setup.shares and layer < setup.storage.layers + setup.storage.lending
-        lends = lends or (step.earlier == 0 and setup.reuses and setup.rules.sharing)
-        misled = step.earlier == 1 and step.calls > 1 and setup.reuses and not (lends or forced)
+        lends = lends or (step.earlier == 0 and setup.stores and setup.rules.sharing)
+        misled = step.earlier == 1 and step.calls > 1 and setup.stores and not (lends or forced)
         unknown = misled or np.isnan(known.measured[layer])
         if why := setup.learnt.obstacles[layer]:
             plans.append(LayerPlan(Action.DENSE, reason=why))

@@ -10,8 +10,10 @@ from numbers import Real
 from foveate.ops.attention import check_budget, check_flag, check_share
 from foveate.ops.backends import check_backend
 
-PRESETS = {"careful": 0.035, "balanced": 0.07, "fast": 0.2}
-"""Names for a tolerance."""
+PRESETS = {"careful": 0.07, "balanced": 0.12, "fast": 0.3}
+"""Names for a tolerance in generation."""
+
+_TRAINING_PRESETS = {"careful": 0.035, "balanced": 0.07, "fast": 0.2}
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "selector": ("pooled", "learned"),
@@ -33,13 +35,15 @@ class Config:
             a block runs dense until its own are ready.
         rank: the size of a predictor's projections.
         recall: the share of the best possible mass at which a block's predictors are ready.
-        dispatch: "auto" runs dense in a request's first steps, and wherever sparse is slower or
-            errs too much. "sparse" and "dense" force it.
-        tolerance: the relative error of a block's attention output that "auto" and reuse allow,
-            or one of the presets "careful", "balanced" and "fast".
-        reuse: reuse attention across the denoising steps of a request. By default it is on under
-            `dispatch="auto"`, for long sequences and without `mass`.
-        cache_gib: what reuse may keep on each GPU. By default 40% of what the weights leave.
+        dispatch: "auto" runs dense wherever sparse is slower or errs too much. "sparse" and
+            "dense" force it.
+        tolerance: the relative error that a video's final latents may have, or one of the presets
+            "careful", "balanced" and "fast". In training, that of a block's attention.
+        reuse: use results of earlier denoising steps, to forecast whole steps and to complete
+            sparse attention. By default it is on under `dispatch="auto"`, for long sequences and
+            without `mass`.
+        cache_gib: what the attention cache may take on each GPU. By default, 40% of what the
+            weights leave.
         offload_gib: what it may keep in host memory beyond that. By default, twice as much.
         backend: "auto", "reference", "triton" or "hopper".
         layout: with a group, what its ranks exchange: "auto", "heads" or "sequence". With
@@ -106,8 +110,15 @@ class Config:
             raise ValueError("reuse keeps a share of keys, so give it keep and not mass")
 
 
-def allowed_error(config: Config) -> float:
+def error_budget(config: Config) -> float:
+    """The relative error that generation may leave in the final latents."""
     return PRESETS[config.tolerance] if isinstance(config.tolerance, str) else config.tolerance
+
+
+def allowed_error(config: Config) -> float:
+    """The relative error that training allows in a layer's attention."""
+    named = isinstance(config.tolerance, str)
+    return _TRAINING_PRESETS[str(config.tolerance)] if named else float(config.tolerance)
 
 
 PLACEMENT = ("layout", "cluster", "split_guidance")

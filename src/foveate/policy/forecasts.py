@@ -12,20 +12,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from foveate.policy.noise import distance
+from foveate.policy.noise import distance, weight
 from foveate.policy.plans import Array
 
 OUTPUTS = 3
 """How many computed outputs are stored for each guidance branch."""
 
-_ROUGH = 0.18  # a slope that was taken over less than this is mostly noise
-_GROWTH = 0.6  # a miss grows with this power of the length
-_LEFT_OVER = 0.35  # of a miss times the length skipped, after the correction
-_LEFT_AT_END = 0.9
-_LATE = 0.5  # the same where no computed step follows
-_CORRECTION = 0.85
-_LONGEST = 0.8
-_LAST = 0.0
+# These were fitted on small trained models. None depends on a count of steps.
+_SLOPE = 0.8  # the share of the last slope that carries on
+_ROUGH = 0.07  # a slope that was taken over less than this length is mostly rounding
+_GROWTH = 0.6  # a miss grows with this power of `_bend`
+_LATE = 0.5  # how much faster outputs change near the end, in `_bend`
+_LONGEST = 0.8  # of `_bend`, between computed steps
+_CORRECTION = 0.9  # the share of a miss that is made up for
+_LEFT_OVER, _LEFT_AT_END = 0.55, 2.9  # see `_left_over`
 
 
 @dataclass(frozen=True)
@@ -56,39 +56,35 @@ class Forecasts:
     def _line(self, level: float) -> Array:
         """The forecast at `level`, as weights on the last two outputs."""
         base = _length(*self.computed[-2:])
-        slope = self.length_to(level) * base / (base**2 + _ROUGH**2)
+        slope = _SLOPE * self.length_to(level) * base / (base**2 + _ROUGH**2)
         return np.array([-slope, 1 + slope])
 
     def upcoming(self, levels: Array, price: float) -> list[int]:
         """The steps to compute, as indices into `levels`, which begin with the present one.
 
-        `price` is the squared error that it is worth to save one computed step.
+        `price` is the squared error that it is worth to save one computed step. The last step is
+        always computed, so that no forecast goes unchecked.
         """
         if self.roughness is None:
             return list(range(len(levels)))
-        # Node 0 is the last computed step, and the last node is the end.
-        at = distance(np.array([self.computed[-1], *levels, 0.0]))
-        after = at[1:].copy()
-        if self.skipped:
-            after[0] = distance(np.array(self.skipped[0][0]))
-        bends = _bend(np.array([self.computed[-1], *levels, levels[-1]]))
+        # `errors[i, j]` is of the forecasts between two computed steps. Row 0 is for the last one
+        # that was computed, and row `i` for the step `i - 1`.
+        bends = _bend(np.append(self.computed[-1], levels))
         lengths = (bends[:-1, None] - bends[1:]).clip(0)
-        skipped = (after[:, None] - at[1:]).clip(0)
-        errors = self.roughness * lengths**_GROWTH * skipped
-        errors *= _left_over(np.append(levels, 0.0))
-        costs = np.where((lengths > _LONGEST) & (skipped > 0), 1e6 * lengths, errors**2 / price)
-        costs[:, -1] += 1e6 * (skipped[:, -1] > _LAST)
-        best, following = np.ones(len(at) - 1), np.zeros(len(at) - 1, dtype=int)
-        best[-1] = 0  # best[j] is for node j + 1, and counts its own step
-        for node in reversed(range(len(at) - 1)):
-            totals = costs[node, node:] + best[node:]
-            following[node] = node + totals.argmin()
-            if node:
-                best[node - 1] += totals.min()
-        chosen = [int(following[0])]
-        while chosen[-1] < len(levels):
-            chosen.append(int(following[chosen[-1] + 1]))
-        return chosen[:-1]
+        first_skipped = np.append(self.skipped[0][0] if self.skipped else levels[0], levels[1:])
+        skipped = (distance(first_skipped)[:, None] - distance(levels)).clip(0)
+        errors = self.roughness * lengths**_GROWTH * skipped * _left_over(levels)
+        costs = np.where((lengths > _LONGEST) & (skipped > 0), 1e9 * lengths, errors**2 / price)
+
+        rest, following = np.zeros(len(levels)), [0] * len(levels)
+        for row in reversed(range(len(levels))):
+            totals = 1 + costs[row, row:] + rest[row:]
+            following[row] = row + int(totals.argmin())
+            rest[max(row - 1, 0)] = totals.min()
+        chosen = [following[0]]
+        while chosen[-1] < len(levels) - 1:
+            chosen.append(following[chosen[-1] + 1])
+        return chosen
 
     def computing(self, level: float, corrects: bool) -> "Forecasts":
         """The history once the model has run at `level`."""
@@ -145,7 +141,8 @@ class Forecasts:
         if not self.skipped or self.roughness is None:
             return 0.0
         miss = self.roughness * _reach(self.computed[-1], self.skipped[-1][0])
-        return _LEFT_AT_END * miss * _length(self.skipped[0][0], self.skipped[-1][1])
+        start, end = self.skipped[0][0], self.skipped[-1][1]
+        return float(_left_over(np.array(end))) * miss * _length(start, end)
 
     def held_miss(self) -> float:
         """How far off the guided output of the last computed step is if its difference is held."""
@@ -161,7 +158,7 @@ def _correctable(levels: Array) -> Array:
 
 def _left_over(levels: Array) -> Array:
     """The error of forecasts that end at these levels, over their miss times their length."""
-    return _LEFT_AT_END + (_LEFT_OVER - _LEFT_AT_END) * _correctable(levels)
+    return weight(levels) * (_LEFT_AT_END + (_LEFT_OVER - _LEFT_AT_END) * _correctable(levels))
 
 
 def _bend(levels: Array) -> Array:

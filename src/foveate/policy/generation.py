@@ -7,24 +7,36 @@ of the budget so far lowers the price.
 """
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from foveate.ops.order import STRETCHES
 from foveate.policy import attention
 from foveate.policy.attention import Layers
-from foveate.policy.config import allowed_error
+from foveate.policy.config import error_budget
 from foveate.policy.forecasts import Forecasts
-from foveate.policy.noise import distance, sensitivity
+from foveate.policy.noise import distance, weight
 from foveate.policy.plans import Array, Measurements, Setup, StepInfo, StepPlan
 from foveate.policy.training import obstacle
 
-_PRICE, _PRICE_POWER = 0.06, 2.5  # at a tolerance of 0.07, and how it grows with the tolerance
-_ATTENTION_GAIN = 1.0  # the error of the model's output, over that of its attention
-_EARLY = 0.5  # attention errs in coarse structure, which grows by this further power
-_HELD_GAIN = 0.6
+# These were fitted on small trained models. None depends on a count of steps.
+_PRICE, _PRICE_POWER = 0.06, 2.5  # at a tolerance of 0.14, and how it grows with the tolerance
+_ATTENTION_GAIN = 0.8  # the error of the model's output, over the mean one of its attention
+_ALIKE = 6.4  # the distance over which attention errs alike, so that its errors add up unsquared
+_HELD_GAIN = 3.0  # what holding guidance's difference costs, over its miss in that one step
 _USUAL_ATTENTION = 0.4  # its time in a computed step, where it may be sparse
-_CAP = 1.0
+
+
+class Spent(NamedTuple):
+    """Error in the final latents: the forecasts' squares, and the sum of attention's."""
+
+    forecasts: float = 0.0
+    attention: float = 0.0
+
+    @property
+    def square(self) -> float:
+        return self.forecasts + self.attention**2
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class History:
 
     Attributes:
         start: the noise level of its first step.
-        predicted: the squared error that was expected of the steps that have been measured.
+        predicted: the error that was expected of the steps that have been measured.
         spent: what they were measured to have.
     """
 
@@ -41,8 +53,8 @@ class History:
     layers: Layers
     start: float
     forecasts: Forecasts = field(default_factory=Forecasts)
-    predicted: float = 0.0
-    spent: float = 0.0
+    predicted: Spent = field(default_factory=Spent)
+    spent: Spent = field(default_factory=Spent)
 
     @classmethod
     def begin(cls, setup: Setup, level: float) -> "History":
@@ -52,12 +64,12 @@ class History:
 
 def _price(setup: Setup, history: History, step: StepInfo) -> float:
     """The squared error that it is worth to save the time of one dense step."""
-    tolerance = allowed_error(setup.config)
+    tolerance = error_budget(setup.config)
     start, now = distance(np.array([history.start, step.levels[0]]))
     # Half of the budget is there from the start, since early errors weigh most.
-    allowed = (_CAP * tolerance) ** 2 * (1 - now / max(start, 1e-9) / 2)
-    overrun = max(1.0, history.spent / allowed)
-    return _PRICE * (tolerance / 0.07) ** _PRICE_POWER / overrun**2 / step.steps
+    allowed = tolerance**2 * (1 - now / max(start, 1e-9) / 2)
+    overrun = max(1.0, history.spent.square / allowed)
+    return _PRICE * (tolerance / 0.14) ** _PRICE_POWER / overrun**2 / step.steps
 
 
 def _spans(levels: Array, computed: list[int], forecasts: Forecasts) -> Array:
@@ -66,7 +78,7 @@ def _spans(levels: Array, computed: list[int], forecasts: Forecasts) -> Array:
     own = at - distance(np.append(levels, 0)[np.array(computed) + 1])
     # Each shares the forecast steps on either side with its neighbour.
     gaps = -np.diff(at, append=0.0) - own
-    return own + (gaps + np.append(forecasts.exposed, gaps[:-1])) / 2 + gaps * (at == at[-1]) / 2
+    return own + (gaps + np.append(forecasts.exposed, gaps[:-1])) / 2
 
 
 def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan, History]:
@@ -88,14 +100,16 @@ def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan,
         return StepPlan((), history.stretch, blend), history
 
     spans = _spans(levels, computed, forecasts)
-    weights = _ATTENTION_GAIN * spans * (sensitivity(levels[computed]) / 10) ** _EARLY
+    gains = _ATTENTION_GAIN * weight(levels[computed])
+    prices = gains**2 * spans * _ALIKE * (costs.other + 1) / price
     if not rules.weighting:
-        weights = np.full(len(computed), _ATTENTION_GAIN * distance(np.array(1.0)) / step.steps)
-    prices = weights**2 * (costs.other + 1) / price
+        prices = np.full(len(computed), (costs.other + 1) / price)  # about the mean over a request
     layers = attention.plan_layers(setup, history.layers, step, distance(levels[computed]), prices)
     first = step.earlier == 0
     holds = may_forecast and rules.holding and setup.shares and not setup.storage.bands
-    holds = holds and (_HELD_GAIN * spans[0] * forecasts.held_miss()) ** 2 < step_price / 2
+    holds = (
+        holds and (_HELD_GAIN * gains[0] * spans[0] * forecasts.held_miss()) ** 2 < step_price / 2
+    )
     plan = StepPlan(
         layers,
         history.stretch,
@@ -104,7 +118,7 @@ def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan,
         measures=True,
         # A model that was trained in one order keeps it.
         surveys=first and not any(setup.learnt.budgets),
-        weight=float(weights[0]),
+        weight=float(gains[0] * spans[0]),
         storage=setup.storage,
     )
     return plan, history
@@ -120,16 +134,17 @@ def learn(history: History, plan: StepPlan, found: Measurements, calls: int) -> 
         layers = replace(layers, sizes=layers.sizes * gain)
         stretch = STRETCHES[int(found.orders.argmin())]
 
-    def square(errors: Array, of: Forecasts) -> float:
-        return float(plan.weight**2 * np.mean(errors**2) + of.error() ** 2)
+    def added(spent: Spent, errors: Array, of: Forecasts) -> Spent:
+        layers = plan.weight * float(np.mean(errors**2)) ** 0.5
+        return Spent(spent.forecasts + of.error() ** 2, spent.attention + layers)
 
     expected = np.array([layer.error or 0.0 for layer in plan.layers])
-    predicted = history.predicted + square(expected, history.forecasts)
-    spent = history.spent + square(attention.guided_errors(plan, found), forecasts)
+    predicted = added(history.predicted, expected, history.forecasts)
+    spent = added(history.spent, attention.guided_errors(plan, found), forecasts)
     return History(stretch, layers, history.start, forecasts, predicted, spent)
 
 
 def final_squares(history: History) -> tuple[float, float]:
     """The predicted and the measured squared error of a trajectory that has ended."""
     unchecked = history.forecasts.unchecked_error() ** 2
-    return history.predicted + unchecked, history.spent + unchecked
+    return history.predicted.square + unchecked, history.spent.square + unchecked

@@ -13,21 +13,22 @@ from foveate.policy.plans import Array
 _FAINTEST = 0.02
 """The signal that the coarsest structure of a video has at pure noise, in effect."""
 
+_EARLY = 0.6  # fitted on small trained models
 _FARTHEST = 128  # steps that are planned ahead
 
 
-def sensitivity(levels: Array) -> Array:
-    """How much a change to the latents at these levels has grown by the end.
-
-    What is decided at a level is scaled by the signal's share there, so a change grows by the
-    inverse of that share.
-    """
-    return 1 / (1 + _FAINTEST - levels.clip(0, 1))
-
-
 def distance(levels: Array) -> Array:
-    """The integral of `sensitivity` from 0. An error in the model's output counts by this span."""
-    return np.log(sensitivity(levels) * (1 + _FAINTEST))
+    """How far these levels are from the end: the logarithm of how much the signal will still grow.
+
+    An error in the latents grows with the signal, so one in the model's output counts by the
+    distance over which the sampler follows it.
+    """
+    return np.log((1 + _FAINTEST) / (1 + _FAINTEST - levels.clip(0, 1)))
+
+
+def weight(levels: Array) -> Array:
+    """What that counts for beside one at a level of 0.92. Early errors also move the layout."""
+    return (np.exp(distance(levels)) / 10) ** _EARLY
 
 
 class Schedule(NamedTuple):

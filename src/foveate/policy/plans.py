@@ -114,6 +114,7 @@ class Setup(NamedTuple):
 
     Attributes:
         reuses: results of earlier steps may be used.
+        stores: there may be a cache, if only for what the guidance branches share in a step.
         shares: the guidance branches can use one anchor.
         far_cost: the time to fetch one far group's keys, as `Costs` counts it.
     """
@@ -124,6 +125,7 @@ class Setup(NamedTuple):
     learnt: Learnt
     heads: int
     reuses: bool
+    stores: bool
     storage: Storage = Storage()
     shares: bool = False
     far_cost: float = 0.0

@@ -78,8 +78,9 @@ class Storage(NamedTuple):
         if not (self.layers or self.lending):
             return "none, since no block's fits the budget" if self.layer_bytes else "none needed"
         device, host = (size / 2**30 for size in self.used)
-        parts = [f"{device:.3g} GiB, {self.layers} blocks, {8 * self.itemsize} bits"]
-        parts += [f"selections alone in {self.lending} more"] * bool(self.lending)
+        held = f"{self.layers} blocks, {8 * self.itemsize} bits" if self.layers else "no residuals"
+        parts = [f"{device:.3g} GiB, {held}"]
+        parts += [f"selections alone in {self.lending} blocks"] * bool(self.lending)
         parts += [f"{host:.3g} GiB more on the host"] * bool(host)
         parts += [f"far groups merged by {len(band)}" for band in self.bands[:1] if band[1:]]
         return "; ".join(parts)
@@ -104,14 +105,18 @@ def _placed(form: Storage, layers: int, room: Room) -> Storage:
         resident = count if fitting >= count else fitting - 2
         if resident >= 0 and (count - resident) * size <= room.host:
             return form._replace(layers=count, resident=resident, lending=lending)
-    lending = min(layers, int(room.device // form.selection)) if form.selection else 0
-    return form._replace(lending=lending)
+    return _lending(form, layers, room)
+
+
+def _lending(form: Storage, layers: int, room: Room) -> Storage:
+    fitting = int(room.device // form.selection) if form.selection else 0
+    return form._replace(lending=min(layers, fitting))
 
 
 def plan_storage(needs: Needs, layers: int, room: Room) -> Storage:
     """The first that fits: fewer bits, far groups merged, host memory, and then fewer layers."""
     if not (needs.anchors or needs.far):
-        return Storage()
+        return _lending(_form(needs, 1, 1), layers, room)
     forms = [_form(needs, itemsize, 1) for itemsize in sorted({needs.itemsize, 2, 1}, reverse=True)]
     forms += [_form(needs, 1, 2**n) for n in range(1, (2 * needs.far - 1).bit_length())]
     on_device = (_placed(form, layers, room._replace(host=0)) for form in forms)

@@ -50,18 +50,17 @@ class Call(NamedTuple):
 def weights_of(model: nn.Module) -> tuple[object, ...]:
     """A value that changes when a weight is written to, or when the LoRAs are switched."""
     found: list[object] = []
-    modules = [model]
-    for module in modules:
-        own = vars(module)
-        modules += [child for child in own["_modules"].values() if child is not None]
-        found += [w._version for w in own["_parameters"].values() if _has_version(w)]
-        if "merged_adapters" in own:
-            found.append(repr([getattr(module, name, None) for name in _LORA_STATE]))
+    modules = [vars(model)]
+    for module in modules:  # a plain walk, since this runs at every call
+        for child in module["_modules"].values():
+            if child is not None:
+                modules.append(vars(child))
+                if "merged_adapters" in modules[-1]:
+                    found.append(repr([getattr(child, name, None) for name in _LORA_STATE]))
+        for weight in module["_parameters"].values():
+            if weight is not None and not weight.is_inference():
+                found.append(weight._version)
     return tuple(found)
-
-
-def _has_version(weight: Tensor | None) -> bool:
-    return weight is not None and not weight.is_inference()
 
 
 def same(a: object, b: object) -> bool:

@@ -177,9 +177,10 @@ class Runner:
             return trajectory
         levels = request.schedule.ahead(request.timesteps)
         if trajectory is None:
-            reuses = work.reuses(self.config) and request.opened and not torch.is_grad_enabled()
+            stores = request.opened and not torch.is_grad_enabled()
+            reuses = stores and work.reuses(self.config)
             known = work.costs, self.learner.learnt, self.model.heads
-            setup = Setup(self.config, self.variant.rules, *known, reuses)
+            setup = Setup(self.config, self.variant.rules, *known, reuses, stores)
             request.trajectories[self].append(
                 trajectory := Trajectory(key, setup, timestep, latents)
             )
@@ -187,7 +188,7 @@ class Runner:
             trajectory.see_motion(latents, levels[0], torch.finfo(call.moving.dtype).eps / 2)
             self._measure(trajectory)
             trajectory.advance(timestep, latents)
-            if trajectory.step == 1 and trajectory.setup.reuses:
+            if trajectory.step == 1 and trajectory.setup.stores and trajectory.history:
                 self._give_cache(request, trajectory, work)
         trajectory.plan_step(levels, len(request.timesteps) - 1 + len(levels))
         return trajectory

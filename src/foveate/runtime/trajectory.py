@@ -1,5 +1,6 @@
 """One video's latents on their way from noise, as one model sees them."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
@@ -8,7 +9,7 @@ from foveate.cache.outputs import Output, blended
 from foveate.policy import generation, sampler, training
 from foveate.policy.forecasts import OUTPUTS
 from foveate.policy.generation import History
-from foveate.policy.plans import Measurements, Setup, StepInfo, StepPlan, all_dense
+from foveate.policy.plans import Array, Measurements, Setup, StepInfo, StepPlan, all_dense
 from foveate.runtime.call import Call, copied, is_plain, leading_part, same, sample_of
 from foveate.runtime.denoising import Cache, Denoising
 from foveate.runtime.passes import ForwardPass
@@ -56,6 +57,7 @@ class Trajectory:
         self.history: History | None = None
         self.plan: StepPlan
         self._level: float
+        self._guidance: list[Array] = []
         self._followed = 0  # steps in a row
         self._change = torch.zeros_like(latents)
         self._motion: sampler.Motion | None = None
@@ -97,6 +99,8 @@ class Trajectory:
         flat = torch.stack([x[:batch] for x in rows]).flatten(1)
         products, branches = mean_products(flat).cpu().numpy(), len(self.branches) * self.copies
         self._motion = sampler.fit(products, branches, self._level - level, rounding)
+        # One fit can be off where a multistep solver meets outputs that change fast.
+        self._guidance = [*self._guidance[-2:], self._motion.guidance]
         self._followed = (self._followed + 1) * self._motion.follows
 
     def learn(self) -> Measurements | None:
@@ -109,7 +113,7 @@ class Trajectory:
         steps = zip(*(each.samples for each in self.branches), strict=False)
         samples = [x for step in steps for x in step]
         usable = len(samples) == OUTPUTS * len(self.branches) and self._follows
-        guidance = self._motion.guidance if self._motion else sampler.unguided(count)
+        guidance = np.median(self._guidance or [sampler.unguided(count)], 0)
         measured = read(probes, samples if usable else [], guidance)
         self.history = generation.learn(self.history, self.plan, measured, len(self.branches))
         return measured

@@ -83,10 +83,11 @@ class Workload(NamedTuple):
         shape, rules = self.shape, setup.rules
         tokens, heads, far, far_cost = share or (shape.tokens, shape.heads, 0, 0.0)
         shares, rows = rules.sharing and branches > 1, tokens + shape.text
-        sparse = rules.anchors and not training.obstacle(setup.config, self.costs)
+        far, sparse = far * setup.reuses, not training.obstacle(setup.config, self.costs)
         sizes = shape.head_dim, shape.itemsize, shape.selection_bytes(heads, rows)
-        anchors = sparse * (1 if shares else branches)
-        lends = shares and share is None  # a group's layouts may change where there is no cache
+        anchors = (sparse and rules.anchors and setup.reuses) * (1 if shares else branches)
+        # A group's layouts may change where there is no cache, so it lends no selection alone.
+        lends = sparse and shares and share is None
         needs = Needs(shape.batch * heads * rows, *sizes, anchors, branches, far, lends)
         room = room_for(setup.config, self.device, weights)
         for other in others:
