@@ -65,7 +65,7 @@ def cogvideox_1_5_768p():
 @pytest.mark.parametrize(
     "family", [wan_14b_720p, wan_14b_image_480p, wan_5b_per_token, hunyuan_720p, cogvideox_1_5_768p]
 )
-def test_all_keys_match_with_a_loras_gradients_and_the_defaults_reuse(family):
+def test_all_keys_match_with_a_loras_gradients_and_anchors_are_reused(family):
     with torch.device("cuda"):
         pipe, request = family()
     model, calls = pipe.transformer.to(torch.bfloat16), []
@@ -83,7 +83,7 @@ def test_all_keys_match_with_a_loras_gradients_and_the_defaults_reuse(family):
     with torch.no_grad(), fastest_dense():
         model(**steps[-1])
         want = seen[0]
-        with foveate.apply(model) as handle, handle.request():
+        with foveate.apply(model, tolerance=0.04) as handle, handle.request():
             for step in steps:
                 seen.clear()
                 model(**step)

@@ -87,8 +87,8 @@ def test_an_error_that_passes_its_prediction_is_reported_and_backed_off_from():
     jump += calm.schedule[jump:].index("F")
     errors, report = drifting(jump)
     assert errors[jump] > 0.3 and report.blocks[0].schedule[jump + 1] == "A"
-    (predicted, measured), usual = report.blocks[0].reuse_error, calm.reuse_error
-    assert max(errors[jump + 1 :]) < 0.05 and measured - predicted > usual[1] - usual[0] + 0.03
+    measured = report.blocks[0].reuse_error[1] * report.blocks[0].schedule.count("F")
+    assert max(errors[jump + 1 :]) < 0.05 and measured == pytest.approx(sum(errors), rel=0.15)
 
 
 def test_overwriting_inputs_and_outputs_leaves_the_cache_intact():
