@@ -5,7 +5,7 @@ import torch
 import transformers
 from PIL import Image
 
-from foveate.integrations.specs import SPECS
+from foveate.integrations.models import KNOWN
 from tests import wans
 from tests.integrations import test_hunyuan
 
@@ -90,7 +90,7 @@ def build(family):
 
 
 def spec_of(model):
-    return next(spec for spec in SPECS if isinstance(model, spec.model_class))
+    return next(spec for spec in KNOWN.values() if isinstance(model, spec.model_class))
 
 
 def takes_image(pipe):

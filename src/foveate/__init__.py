@@ -6,19 +6,26 @@ from typing import TYPE_CHECKING, Any
 from foveate.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from foveate.generate.calibrate import calibrate as calibrate
+    from foveate.generate.compare import compare as compare
     from foveate.integrations.apply import apply
+    from foveate.integrations.spec import ModelSpec
     from foveate.integrations.video_attention import VideoAttention
     from foveate.ops.attention import attention
     from foveate.policy.config import Config
 
-__all__ = ["Config", "VideoAttention", "apply", "attention"]
+__all__ = ["Config", "ModelSpec", "VideoAttention", "apply", "attention"]
+# `compare` and `calibrate` are not listed, so that `import *` needs PyTorch alone.
 
 # Loaded on first use, so that the command line answers before PyTorch is imported.
 _HOMES = {
     "Config": "foveate.policy.config",
+    "ModelSpec": "foveate.integrations.spec",
     "VideoAttention": "foveate.integrations.video_attention",
     "apply": "foveate.integrations.apply",
     "attention": "foveate.ops.attention",
+    "calibrate": "foveate.generate.calibrate",
+    "compare": "foveate.generate.compare",
 }
 
 
@@ -30,4 +37,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})

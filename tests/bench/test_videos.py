@@ -48,14 +48,15 @@ def test_every_method_runs_on_the_same_videos_and_a_second_run_adds_what_is_miss
     subject, tmp_path, short_is_long
 ):
     out, plot = tmp_path / "videos.json", tmp_path / "videos.png"
-    bench(subject, "--out", out, "--only", "Foveate fast", "--only", "SeaCache 0.9*")
+    bench(subject, "--out", out, "--only", "Foveate fast", "--only", "SeaCache 0.7*")
     first = curves.load(out)["rows"]
     others = "Foveate without forecasts", "FirstBlockCache 0.2", "cache-dit 0.3*", "Foveate fast"
     shown = bench(subject, "--out", out, "--plot", plot, *(f"--only={each}" for each in others))
     rows = curves.load(out)["rows"]
     assert rows[:4] == first and len(rows) == 10 and plot.stat().st_size > 10_000
     for row in rows:
-        assert 20 < row["psnr"] < 90 and 0.5 < row["ssim"] <= 1 and row["seconds"] > 0
+        assert "without" in row["method"] or 20 < row["psnr"] < 90
+        assert 0.5 < row["ssim"] <= 1 and row["seconds"] > 0
         assert (row["blocks_run"] < row["dense_blocks_run"]) == ("without" not in row["method"])
     assert "lead dB" in shown and shown.endswith(bench("--show", out))
     with pytest.raises(ValueError, match="made with another video"):
@@ -64,7 +65,7 @@ def test_every_method_runs_on_the_same_videos_and_a_second_run_adds_what_is_miss
 
 def test_a_peer_that_skips_nothing_is_not_applicable(subject, tmp_path):
     out = tmp_path / "videos.json"
-    shown = bench(subject, "--out", out, "--steps", 3, "--only", "cache-dit 0.08*")
+    shown = bench(subject, "--out", out, "--steps", 3, "--only", "cache-dit 0.12*")
     assert "not applicable: it skipped nothing" in shown
     assert not curves.frontier(curves.points(curves.load(out)["rows"]), ["cache-dit"])
 

@@ -124,6 +124,26 @@ def test_compare_takes_a_file_of_prompts_and_names_videos_for_vbench(foveate, ru
         assert {file.name for file in (tmp_path / "compare" / side).iterdir()} == set(names)
 
 
+def test_a_calibration_from_the_command_line_is_followed(foveate, run, short_is_long):
+    options = (
+        "--steps",
+        4,
+        "--frames",
+        8,
+        "--selector",
+        "pooled",
+        "--dispatch",
+        "auto",
+        "--keep",
+        0.05,
+    )
+    code, said = foveate("calibrate", run, "--target", 30, *options)
+    assert code == 0 and "two exact runs reach" in said
+    given = "--prompt", "red", "--out", "a.mp4", "--calibration", "calibration.safetensors"
+    code, said = foveate("generate", run, *given, *options)
+    assert code == 0 and "calibration followed" in said
+
+
 def test_compare_shows_prompts_as_text(foveate, run):
     prompt = "[/bold] :cat: {x} \x1b[2J"
     code, said = foveate("compare", run, "--prompt", prompt, "--steps", 1, "--frames", 2)

@@ -8,9 +8,11 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from foveate import Config
 from foveate.data.video import read_video
-from foveate.generate.compare import compare
+from foveate.generate.compare import compare_subject
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.samplers import load_sampler
+from foveate.generate.subjects import of_sampler
+from foveate.runtime.runner import Variant
 from tests.jobs import SETTINGS
 
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")
@@ -65,7 +67,9 @@ def test_a_bad_request_is_named(run, change, cause):
 def test_compare_stores_figures_and_both_videos(run, tmp_path, keep):
     sampler = load_sampler(str(run))
     request = sampler.request(prompt="red", steps=2, frames=8, height=64, width=128)
-    compare(sampler, [request], Config(keep=keep, dispatch="sparse"), tmp_path)
+    compare_subject(
+        of_sampler(sampler, [request]), Config(keep=keep, dispatch="sparse"), Variant(), tmp_path
+    )
     (row,) = json.loads((tmp_path / "compare.json").read_text())["videos"]
     assert row["keep"] == pytest.approx(keep) and (row["psnr"] is None) == (keep == 1)
     both = read_video(tmp_path / row["video"], 99, 64, 256)

@@ -7,7 +7,7 @@ from peft import LoraConfig
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import foveate
-from foveate.integrations.specs import WAN
+from foveate.integrations.models import WAN
 from foveate.pipelines import weights
 from foveate.pipelines.spec import Example
 from foveate.train.presets import PRESETS
@@ -161,9 +161,8 @@ def test_a_block_that_errs_too_much_keeps_more_keys_or_goes_dense(short_is_long)
             wans.sample(pipe, (4, 8, 16))
         return handle.report()
 
-    loose = report(1.0).blocks[0]
-    tighter = report(0.3 * loose.error).blocks[0]
-    assert tighter.keep > loose.keep and tighter.error < loose.error
+    loose, tighter = report(1.0), report(0.3)
+    assert tighter.keep > loose.keep and tighter.request.error < loose.request.error
     assert report(1e-4).sparse_calls == 0 and "would err too much" in str(report(1e-4))
 
 
@@ -219,7 +218,7 @@ def test_bad_settings_are_named_and_change_nothing(settings, kind, cause):
 
 @pytest.mark.parametrize("model", [torch.nn.Linear(1, 1), "Wan-AI/Wan2.1", None])
 def test_an_unsupported_model_is_told_what_is_supported(model):
-    with pytest.raises(TypeError, match="supports WanTransformer3DModel"):
+    with pytest.raises(TypeError, match="video transformer"):
         foveate.apply(model)
 
 

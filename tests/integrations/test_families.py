@@ -10,6 +10,7 @@ from peft import LoraConfig
 
 import foveate
 from foveate import ranks
+from foveate.integrations.spec import self_attentions
 from tests import families, oracle, processes, wans
 from tests.families import FAMILIES, build, sample, spec_of
 
@@ -90,7 +91,7 @@ def test_fused_projections_are_used_whichever_comes_first(family, fuse_first):
     handle = None if fuse_first else foveate.apply(pipe, **ALL_KEYS)
     model.fuse_qkv_projections()
     handle = handle or foveate.apply(pipe, **ALL_KEYS)
-    attn = next(iter(spec_of(model).self_attentions(model).values()))
+    attn = next(iter(self_attentions(model, spec_of(model)).values()))
     attn.to_qkv.register_forward_hook(lambda *_: used.append(1))
     assert_close(sample(pipe), want)
     assert used and not handle.report().dense_calls
@@ -140,7 +141,7 @@ def test_offloading_to_the_cpu(how, offload_first):
 
 
 def test_an_unknown_model_is_told_what_is_supported_and_where_to_read():
-    with pytest.raises(TypeError, match=r"Wan.*HunyuanVideo.*CogVideoX.*docs/models\.md"):
+    with pytest.raises(TypeError, match=r"Linear.*ModelSpec.*docs/models\.md"):
         foveate.apply(torch.nn.Linear(1, 1))
 
 

@@ -6,6 +6,7 @@ import torch
 from peft import LoraConfig
 
 import foveate
+from foveate.integrations.spec import self_attentions
 from foveate.ops.dense import fastest_dense
 from tests import oracle
 from tests.families import spec_of
@@ -75,7 +76,7 @@ def test_all_keys_match_with_a_loras_gradients_and_anchors_are_reused(family):
         lambda _, __, given: calls.append(given), with_kwargs=True
     ):
         pipe(**request, num_inference_steps=1, guidance_scale=1, output_type="latent")
-    attn, seen = next(iter(spec_of(model).self_attentions(model).values())), []
+    attn, seen = next(iter(self_attentions(model, spec_of(model)).values())), []
     attn.register_forward_hook(lambda _, __, out: seen.append(out[0].detach()))
 
     # A random model's attention is erratic, so the steps here are small ones.

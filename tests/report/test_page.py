@@ -6,9 +6,11 @@ from html.parser import HTMLParser
 import pytest
 
 from foveate import Config
-from foveate.generate.compare import compare
+from foveate.generate.compare import compare_subject
 from foveate.generate.samplers import load_sampler
+from foveate.generate.subjects import of_sampler
 from foveate.report.charts import first_sparse
+from foveate.runtime.runner import Variant
 from foveate.train.report import write_report
 
 CAPTION = '</bdi><script>document.title="x"</script> <img src=x> {{ 7 * 7 }} & 猫 "\x1b[2J'
@@ -32,7 +34,9 @@ class Page(HTMLParser):
 def page(run, tmp_path_factory):
     folder, sampler = tmp_path_factory.mktemp("report"), load_sampler(str(run))
     request = sampler.request(prompt=CAPTION, steps=12, frames=4)
-    compare(sampler, [request], Config(dispatch="sparse", reuse=True), folder)
+    compare_subject(
+        of_sampler(sampler, [request]), Config(dispatch="sparse", reuse=True), Variant(), folder
+    )
     write_report(run, folder / "report.html", folder, [(0, 0, 0), (3, 47, 63)])
     return folder / "report.html"
 

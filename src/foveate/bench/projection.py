@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foveate.data.runs import find_model
+from foveate.integrations.spec import self_attentions
 from foveate.kernels import GROUP
 from foveate.pipelines import spec_for
 from foveate.policy import layout_costs
@@ -90,7 +91,7 @@ def find_shape(name: str) -> Shape:
     config = model_spec.model_class.load_config(source, subfolder=folder)
     with torch.device("meta"):
         model = model_spec.model_class.from_config(config)
-    names, config = list(model_spec.self_attentions(model)), model.config
+    names, config = list(self_attentions(model, model_spec)), model.config
     sizes = config.num_attention_heads, config.attention_head_dim
     shares = None
     if (Path(name) / stored.NAME).is_file():

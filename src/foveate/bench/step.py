@@ -12,7 +12,8 @@ from foveate.bench import timing
 from foveate.bench.operator import WrongResultError, relative_error
 from foveate.devices import milliseconds
 from foveate.integrations.apply import apply
-from foveate.integrations.specs import WAN
+from foveate.integrations.models import WAN
+from foveate.integrations.spec import self_attentions
 from foveate.ops.dense import fastest_dense
 from foveate.ops.order import Grid
 from foveate.pipelines import weights
@@ -50,7 +51,7 @@ def _gradients(model: Any, batch: list[Batch]) -> dict[str, Tensor]:
     """Those of the self-attention weights, where a wrong kernel shows most, and all the others."""
     loss_and_gradients(model, batch)
     parts: dict[str, list[Tensor]] = {"self-attention": [], "other": []}
-    own = {weight for attn in WAN.self_attentions(model).values() for weight in attn.parameters()}
+    own = {weight for attn in self_attentions(model, WAN).values() for weight in attn.parameters()}
     for weight in model.parameters():
         parts["self-attention" if weight in own else "other"].append(weight.grad.flatten())
     return {name: torch.cat(part) for name, part in parts.items()}

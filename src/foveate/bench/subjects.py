@@ -1,37 +1,19 @@
-"""What the video benchmark runs: a pipeline, its requests, and a way to decode its videos."""
+"""Finds what the video benchmark is to run: a pipeline, and its requests by name."""
 
-import copy
-import dataclasses
-import functools
 import pkgutil
 import runpy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from diffusers import DiffusionPipeline
-from torch import Tensor
-
-Denoise = Callable[[int | None], Tensor]
-"""Makes one request's latents, in its own count of steps or in another."""
-
-
-class Case(NamedTuple):
-    """One request. Those of one `size` share their compiled code."""
-
-    denoise: Denoise
-    decode: Callable[[Tensor], Tensor]
-    size: object
-
-
-class Subject(NamedTuple):
-    pipeline: DiffusionPipeline
-    cases: dict[str, Case]
+from foveate.generate.subjects import Subject, of_pipeline, of_sampler
 
 
 def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) -> Subject:
-    """`name` is a run, a folder or a hub id, or a function as `file.py:name` or `module:name`."""
+    """`name` is a run, a folder or a hub id, or a function as `file.py:name` or `module:name`.
+
+    Each case is known by the `label` in its `about`.
+    """
     source, _, function = name.rpartition(":")
     if not (source and function.isidentifier()) or Path(name).exists():
         return _from_model(name, prompts, video)
@@ -49,35 +31,22 @@ def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) ->
     if not (isinstance(found, tuple) and len(found) == 3 and isinstance(found[1], Mapping)):
         raise ValueError(f"{name} must return a pipeline, its requests by name, and a decoder")
     pipeline, requests, decode = found
-
-    def denoise(request: Mapping[str, object], steps: int | None) -> Tensor:
-        steps = steps or video.get("steps")
-        changes = {"generator": copy.deepcopy(request["generator"]), "output_type": "latent"}
-        changes |= {"num_inference_steps": steps} if steps else {}
-        return pipeline(**{**request, **changes})[0][0]
-
-    cases = {}
-    for label, request in requests.items():
-        if not isinstance(request.get("generator"), torch.Generator):
-            raise ValueError(f"the request {label} needs a generator, so that its video repeats")
-        size = [request.get(key) for key in ("num_frames", "height", "width")]
-        cases[str(label)] = Case(functools.partial(denoise, request), decode, size)
-    return Subject(pipeline, cases)
+    steps = {"num_inference_steps": video["steps"]} if "steps" in video else {}
+    subject = of_pipeline(pipeline, [{**each, **steps} for each in requests.values()], decode)
+    return _labelled(subject, [*map(str, requests)])
 
 
 def _from_model(name: str, prompts: Sequence[str], video: Mapping[str, Any]) -> Subject:
-    from foveate.generate.samplers import Request, load_sampler
+    from foveate.generate.samplers import load_sampler
 
     sampler = load_sampler(name, image="image" in video)
-    if not (prompts := prompts or sampler.prompts[:4]):
+    if not (numbered := list(enumerate(prompts or sampler.prompts[:4]))):
         raise ValueError("give --prompt or --prompts")
+    requests = [sampler.request(prompt=prompt, seed=seed, **video) for seed, prompt in numbered]
+    return _labelled(of_sampler(sampler, requests), [f"{seed}: {text}" for seed, text in numbered])
 
-    def denoise(request: Request, steps: int | None) -> Tensor:
-        return sampler.denoise(dataclasses.replace(request, steps=steps or request.steps), None)
 
-    cases = {}
-    for seed, prompt in enumerate(prompts):
-        request = sampler.request(prompt=prompt, seed=seed, **video)
-        decode = functools.partial(sampler.decode, request=request)
-        cases[f"{seed}: {prompt}"] = Case(functools.partial(denoise, request), decode, None)
-    return Subject(sampler.pipeline, cases)
+def _labelled(subject: Subject, labels: Sequence[str]) -> Subject:
+    for case, label in zip(subject.cases, labels, strict=True):
+        case.about["label"] = label
+    return subject

@@ -8,7 +8,8 @@ from torch import Tensor
 from foveate.bench.contenders import Inputs
 from foveate.generate.samplers import Sampler
 from foveate.integrations.apply import attach
-from foveate.integrations.specs import WAN
+from foveate.integrations.models import WAN
+from foveate.integrations.spec import self_attentions
 from foveate.ops.order import Grid
 from foveate.ops.placement import Placement
 from foveate.ops.selector import Selector
@@ -25,7 +26,7 @@ def trained_inputs(sampler: Sampler, grid: Grid, heads: int) -> Inputs:
     transformer = sampler.pipeline.transformer
     if not isinstance(transformer, WAN.model_class):
         raise ValueError("q, k and v can be taken from Wan models only")
-    modules = list(WAN.self_attentions(transformer).values())
+    modules = list(self_attentions(transformer, WAN).values())
     each = transformer.config.num_attention_heads
     if heads > each * len(modules):
         raise ValueError(f"the model has {each * len(modules)} heads in all, fewer than {heads}")

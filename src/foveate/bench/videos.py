@@ -16,11 +16,11 @@ from torch import Tensor
 
 from foveate.bench import curves
 from foveate.bench.methods import FOVEATE, PEERS, Method, all_methods, foveate_with, transformers_of
-from foveate.bench.subjects import Case, Subject
 from foveate.bench.suite import versions
 from foveate.devices import best_device, device_name
 from foveate.files import check_writable, write_json
 from foveate.generate.fidelity import psnr, ssim
+from foveate.generate.subjects import Case, Subject
 from foveate.ops.dense import fastest_dense
 from foveate.pipelines.weights import compile_blocks
 from foveate.policy.config import Config
@@ -66,7 +66,8 @@ class _Bench:
     def warm_up(self, case: Case, method: Method | None) -> None:
         """Compile what a method needs at this size, which is no part of its time."""
         ours = method is not None and method.name.startswith(FOVEATE)
-        if (key := (case.size, FOVEATE if ours else method and method.name)) in self._warm:
+        size = [case.about[side] for side in ("frames", "height", "width")]
+        if (key := (size, FOVEATE if ours else method and method.name)) in self._warm:
             return
         self._warm.append(key)
         methods = [method]
@@ -83,6 +84,7 @@ class _Bench:
         """A video, dense if there is no `method`, and the figures of its denoising."""
         on_gpu = self.device.type == "cuda"
         enabled = method.enabled(self.pipeline) if method else nullcontext()
+        case.prepare()
         with enabled as handle, fastest_dense():
             if on_gpu:
                 torch.cuda.synchronize()
@@ -138,7 +140,8 @@ def run(
     done = {(row["method"], row["setting"], row["prompt"]) for row in results["rows"]}
     subject = load()
     bench = _Bench(subject, about["compiled"])
-    for prompt, case in subject.cases.items():
+    for case in subject.cases:
+        prompt = case.about["label"]
         if not (left := [each for each in methods if (*each[:2], prompt) not in done]):
             continue
         bench.warm_up(case, None)

@@ -7,6 +7,7 @@ import warnings
 import typer
 
 from foveate.cli.bench import bench
+from foveate.cli.calibrate import calibrate
 from foveate.cli.cluster import cluster
 from foveate.cli.compare import compare
 from foveate.cli.data import data
@@ -19,12 +20,13 @@ from foveate.cli.train import train
 from foveate.progress import printable
 
 app = typer.Typer(
-    help="Train and run video diffusion transformers faster, with the same video out.",
+    help="Train and run video diffusion transformers faster.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, data, train, generate, compare, report, plan, cluster, bench, study):
+_COMMANDS = demo, data, train, generate, compare, calibrate, report, plan, cluster, bench, study
+for command in _COMMANDS:
     app.command()(command)
 
 

@@ -20,6 +20,7 @@ def compare(
     samples: Annotated[int, Option(min=1, help="Videos for each prompt.")] = 1,
     out: Annotated[Path, Option(help="The folder for the videos and figures.")] = Path("compare"),
     lora: options.Lora = None,
+    calibration: options.Calibration = None,
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
     *,
@@ -33,22 +34,21 @@ def compare(
     from foveate import ranks
     from foveate.generate import compare as job
     from foveate.generate.samplers import load_sampler
-    from foveate.policy.config import changed
+    from foveate.generate.subjects import of_sampler
+    from foveate.integrations.apply import calibrated
 
     with ranks.launched(timeout):
         sampler = load_sampler(model, *lora or (), image="image" in video)
-        texts = texts or list(sampler.prompts[:6]) or [_PROMPT]
+        texts = texts or list(sampler.prompts[:6]) or [options.PROMPTS[0]]
         requests = [
             sampler.request(prompt=text, seed=seed + index, **video)
             for index, text in enumerate(text for text in texts for _ in range(samples))
         ]
-        results = job.compare(sampler, requests, changed(sampler.attention, **attention), out)
+        settings = calibrated(sampler.attention, calibration, attention)
+        results = job.compare_subject(of_sampler(sampler, requests), *settings, out)
     if is_speaker():
         print_comparison(results)
-        print(f"The videos, dense on the left, and {job.RESULTS} are in {out}")
-
-
-_PROMPT = "A dog runs along a beach at sunset, and waves break behind it."
+        print(f"The videos, dense on the left, {job.RESULTS} and {job.PAGE} are in {out}")
 
 
 def print_comparison(results: dict[str, Any]) -> None:
@@ -71,7 +71,7 @@ def print_comparison(results: dict[str, Any]) -> None:
         steps = "".join(block["schedule"] for report in reports for block in report["blocks"])
         print(
             "Attention was exact at {:.0%} of the steps, sparse at {:.0%} and "
-            "skipped at {:.0%}".format(*(steps.count(mark) / len(steps) for mark in "AF."))
+            "forecast at {:.0%}".format(*(steps.count(mark) / len(steps) for mark in "AF."))
         )
         print(
             "Reuse erred by {measured_error:.3f}; {predicted_error:.3f} was predicted".format(

@@ -12,6 +12,7 @@ def generate(
     prompt: Annotated[str, Option(help="What the video shows.")],
     out: Annotated[Path, Option(help="The .mp4 file to write.")],
     lora: options.Lora = None,
+    calibration: options.Calibration = None,
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
     *,
@@ -25,14 +26,14 @@ def generate(
     from foveate.data.video import write_video
     from foveate.files import check_writable
     from foveate.generate.samplers import load_sampler
-    from foveate.policy.config import changed
+    from foveate.integrations.apply import calibrated
 
     with ranks.launched(timeout):
         sampler = load_sampler(model, *lora or (), image="image" in video)
-        config = changed(sampler.attention, **attention)
+        settings = calibrated(sampler.attention, calibration, attention)
         request = sampler.request(prompt=prompt, seed=seed, **video)
         ranks.first(lambda: check_writable(out.parent))
-        with sampler.accelerated(config) as handle:
+        with sampler.accelerated(*settings) as handle:
             latents = sampler.denoise(request)
         ranks.first(lambda: write_video(out, sampler.decode(latents, request), sampler.fps))
     options.tell(f"{handle.report()}\nThe video is {out}")

@@ -11,8 +11,14 @@ from typer import Argument, Option
 
 from foveate.progress import is_speaker, printable
 
+PROMPTS = (
+    "A dog runs along a beach at sunset, and waves break behind it.",
+    "A woman laughs in a crowded market, as the camera circles her.",
+    "A red train crosses a stone bridge in falling snow.",
+)
 
-def _tolerance(text: str) -> float | str:
+
+def number_or_name(text: str) -> float | str:
     try:
         return float(text)
     except ValueError:
@@ -48,6 +54,7 @@ Lora = Annotated[
     list[Path] | None, Option(help="A run, a folder or a .safetensors file; may be repeated.")
 ]
 Model = Annotated[str, Argument(help="A run, a diffusers folder or a hub id.")]
+Calibration = Annotated[Path | None, _attention(help="A file from `foveate calibrate`.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seed of the random numbers.")]
 
 Timeout = Annotated[float | None, _ranks(min=1, help="Seconds to wait for other ranks; 1800.")]
@@ -67,8 +74,8 @@ ATTENTION = {
     "tolerance": Annotated[
         str | None,
         _attention(
-            help="careful, balanced, fast, or a block's relative error.",
-            parser=_tolerance,
+            help="careful, balanced, fast, or a relative error.",
+            parser=number_or_name,
             metavar="TEXT",
         ),
     ],

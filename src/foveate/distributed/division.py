@@ -85,9 +85,13 @@ class Division:
         """This rank's tokens, from all of them in raster order along `dim`."""
         return x.index_select(dim, self.shards.raster(self.transport.rank, x.device))
 
-    def whole(self, x: Tensor) -> Tensor:
-        """`[batch, tokens, width]` in raster order, from the team's shards."""
-        padded = _Gathered.apply(pad(x, (0, 0, 0, self.widest - x.shape[1])), self.everyone)
+    def whole(self, x: Tensor, partial: bool = False) -> Tensor:
+        """`[batch, tokens, width]` in raster order, from the team's shards.
+
+        `partial` says that the ranks may go on to use it differently, as inside a model.
+        """
+        own = pad(x, (0, 0, 0, self.widest - x.shape[1]))
+        padded = _Gathered.apply(own, self.everyone, partial)
         pairs = zip(self.transport.members, self.job.shards, strict=True)
         joined = torch.cat([padded[rank, :, :size] for rank, size in pairs], 1)
         return joined[:, self.shards.places(x.device)]
@@ -103,15 +107,21 @@ class Division:
 
 class _Context(FunctionCtx):
     transport: Transport
+    partial: bool
 
 
 class _Gathered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, x: Tensor, transport: Transport) -> Tensor:
-        ctx.transport = transport
+    def forward(ctx: _Context, x: Tensor, transport: Transport, partial: bool) -> Tensor:
+        ctx.transport, ctx.partial = transport, partial
         return agreement.gathered(transport.group, x)
 
     @staticmethod
-    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor, None, None]:
         # Each rank holds a part of every gradient, and DDP and FSDP take their mean, not their sum.
-        return upstream[ctx.transport.rank] * ctx.transport.count, None
+        if not ctx.partial:
+            return upstream[ctx.transport.rank] * ctx.transport.count, None, None
+        total = upstream.clone(memory_format=torch.contiguous_format)
+        with patiently():
+            dist.all_reduce(total, group=ctx.transport.group)
+        return total[ctx.transport.rank], None, None

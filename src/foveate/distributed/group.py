@@ -153,7 +153,8 @@ class Group:
             return Block(shape.heads)
         shares = tuple(share or DEFAULT_KEEP for share in keep)  # `mass` finds them on the device
         rank = None if selector.weights is None else selector.weights.shape[-1]
-        crowds = tuple(self._crowds.get(layer, {}).items())
+        # A selection that is lent needs one layout in all branches, whatever is learnt in between.
+        crowds = () if plan.layers[layer].lends else tuple(self._crowds.get(layer, {}).items())
         return Block(shape.heads, shares, selector.group, rank, self.cap, crowds)
 
     def _learn(self, counts: list[list[float]]) -> None:

@@ -5,7 +5,10 @@ import dataclasses
 import functools
 import json
 import math
+import os
 import time
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,14 +18,22 @@ from torch import Tensor
 
 from foveate import ranks
 from foveate.data.video import write_video
-from foveate.devices import device_name
+from foveate.devices import best_device, device_name
 from foveate.files import check_writable, read_json, write_json, write_text
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.prompts import video_name
-from foveate.generate.samplers import Request, Sampler
+from foveate.generate.subjects import Case, Decode, Subject, of_pipeline
+from foveate.integrations.apply import calibrated
+from foveate.integrations.spec import ModelSpec
 from foveate.policy.config import Config, changed
+from foveate.progress import bar, say
+from foveate.report.page import write_page
+from foveate.runtime.calibration import Calibration
+from foveate.runtime.runner import Variant
 
-RESULTS = "compare.json"
+RESULTS, PAGE, _PROMPTS = "compare.json", "compare.html", "prompts.json"
+_SIDES = "dense", "foveate"
+_MOST_SHOWN = 6
 _FORMAT = "foveate-compare", 1
 _MEANS = (
     *("dense_seconds", "seconds", "psnr", "ssim", "keep", "work", "predicted_error"),
@@ -30,16 +41,52 @@ _MEANS = (
 )
 
 
-def _timed(sampler: Sampler, request: Request, title: str) -> tuple[Tensor, float]:
-    for caption in (request.prompt, request.negative_prompt):
-        sampler.embed(caption)  # which keeps it, so that neither time includes it
+def compare(
+    pipeline: object,
+    requests: Sequence[Mapping[str, Any] | str],
+    out: str | os.PathLike[str] = "compare",
+    config: Config | str | os.PathLike[str] | None = None,
+    *,
+    decode: Decode | None = None,
+    fps: float = 16,
+    spec: ModelSpec | None = None,
+    calibration: Calibration | str | os.PathLike[str] | None = None,
+    **settings: object,
+) -> dict[str, Any]:
+    """Make each video with the pipeline as it is and with Foveate, and return how they compare.
+
+    Args:
+        requests: prompts, or the arguments of pipeline calls. One without a generator is seeded
+            with its place in the list.
+        out: the folder for the figures, the videos side by side, and a page that shows them.
+        decode: turns one video's latents into uint8 `[frames, height, width, 3]`, in place of the
+            pipeline's own decoding.
+
+    The other arguments are those of `apply`. An earlier `apply` is removed.
+    """
+    subject = of_pipeline(pipeline, requests, decode, config, spec, fps)
+    return compare_subject(subject, *calibrated(subject.config, calibration, settings), Path(out))
+
+
+def _timed(case: Case) -> tuple[Tensor, float]:
+    case.prepare()
     start = time.perf_counter()
-    video = sampler(request, title)
+    video = case.video()
     return video, time.perf_counter() - start
 
 
-def compare(
-    sampler: Sampler, requests: list[Request], attention: Config, folder: Path
+def _earlier_files(folder: Path) -> set[Path]:
+    """The videos that the last comparison into `folder` wrote."""
+    try:
+        rows, names = load(folder)["videos"], json.loads((folder / _PROMPTS).read_text("utf-8"))
+        both = {folder / Path(row["video"]).name for row in rows}
+    except (OSError, KeyError, TypeError, ValueError):
+        return set()  # there was none, or nobody can tell its files from the user's
+    return both | {folder / side / Path(name).name for side in _SIDES for name in names}
+
+
+def compare_subject(
+    subject: Subject, attention: Config, variant: Variant, folder: Path
 ) -> dict[str, Any]:
     """Write a side-by-side video for each request, dense on the left, and return the results.
 
@@ -47,45 +94,50 @@ def compare(
     PSNR is None for videos that are the same, and its mean is over the others.
     """
     ranks.first(lambda: check_writable(folder))
+    stale, device, first = _earlier_files(folder), best_device(), subject.cases[0]
 
     def baseline() -> contextlib.AbstractContextManager[Any]:
         """The untouched model, or dense attention over the same ranks."""
         if ranks.count() == 1:
             return contextlib.nullcontext()
         placement = {"cluster": attention.cluster, "split_guidance": attention.split_guidance}
-        return sampler.accelerated(changed(Config(dispatch="dense"), **placement))
+        return subject.accelerated(changed(Config(dispatch="dense"), **placement), Variant())
 
     # Kernels compile at first use, which is no part of either time.
-    warm_up = dataclasses.replace(requests[0], steps=min(4, requests[0].steps))
+    say("Warming up")
+    with subject.accelerated(attention, variant), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Foveate's calibration")  # which is for other steps
+        first.video(min(12, first.about["steps"] or 12))
     with baseline():
-        sampler(warm_up, "Warming up dense")
-    with sampler.accelerated(attention):
-        sampler(
-            dataclasses.replace(warm_up, steps=min(12, requests[0].steps)), "Warming up Foveate"
-        )
+        first.video(min(4, first.about["steps"] or 4))
 
     rows: list[dict[str, Any]] = []
     names: dict[str, str] = {}
-    for number, request in enumerate(requests, 1):
-        count = f"{number}/{len(requests)}"
-        with baseline() as plain:
-            dense, dense_seconds = _timed(sampler, request, f"Dense {count}")
-        with sampler.accelerated(attention) as handle:
-            fast, seconds = _timed(sampler, request, f"Foveate {count}")
+    for number, case in enumerate(subject.cases, 1):
+        prompt, count = case.about["prompt"], f"{number}/{len(subject.cases)}"
+        with bar(f"Dense and Foveate {count}", 2) as advance:
+            with baseline() as plain:
+                dense, dense_seconds = _timed(case)
+            advance()
+            with subject.accelerated(attention, variant) as handle:
+                fast, seconds = _timed(case)
+            advance()
         name = f"{number:02}.mp4"
         both = torch.cat([dense, fast], 2)
-        single = video_name(request.prompt, list(names.values()).count(request.prompt))
-        names[single] = request.prompt
-        for path, video in ((name, both), (f"dense/{single}", dense), (f"foveate/{single}", fast)):
-            ranks.first(functools.partial(write_video, folder / path, video, sampler.fps))
-        pair = dense.to(sampler.device), fast.to(sampler.device)
+        single = video_name(prompt, list(names.values()).count(prompt))
+        names[single] = prompt
+        paths = folder / name, *(folder / side / single for side in _SIDES)
+        for path, video in zip(paths, (both, dense, fast), strict=True):
+            ranks.first(functools.partial(write_video, path, video, subject.fps))
+        stale -= set(paths)
+        pair = dense.to(device), fast.to(device)
         decibels, report = psnr(*pair), handle.report()
         before = plain.report().bytes_between_nodes if plain else 0
         sent = ranks.tally(report.bytes_sent, report.bytes_between_nodes, before)
         errors = [block.reuse_error for block in report.blocks if block.reuse_error]
         rows.append(
             {
-                **dataclasses.asdict(request),
+                **case.about,
                 "video": name,
                 "dense_seconds": dense_seconds,
                 "seconds": seconds,
@@ -106,15 +158,28 @@ def compare(
         values = [row[name] for row in rows if row[name] is not None]
         mean[name] = fmean(values) if values else None
     results = {
-        "device": device_name(sampler.device),
+        "device": device_name(device),
         "ranks": ranks.count(),
         "attention": dataclasses.asdict(attention),
         "mean": mean,
         "videos": rows,
     }
-    ranks.first(lambda: write_json(folder / RESULTS, *_FORMAT, results))
-    ranks.first(lambda: write_text(folder / "prompts.json", json.dumps(names, indent=1) + "\n"))
+    ranks.first(lambda: _write(folder, results, names, stale))
     return results
+
+
+def _write(folder: Path, results: dict[str, Any], names: dict[str, str], stale: set[Path]) -> None:
+    write_json(folder / RESULTS, *_FORMAT, results)
+    write_text(folder / _PROMPTS, json.dumps(names, indent=1) + "\n")
+    write_page(folder / PAGE, "Comparison", results, shown_videos(folder, results), None, ())
+    for path in stale:
+        path.unlink(missing_ok=True)
+
+
+def shown_videos(folder: Path, results: dict[str, Any]) -> list[bytes]:
+    """Those that a page has room for."""
+    rows = results["videos"][:_MOST_SHOWN]
+    return [(folder / Path(row["video"]).name).read_bytes() for row in rows]
 
 
 def load(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`foveate.apply`: finds the models in what it is given, and connects them to the runtime."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -8,8 +9,10 @@ from weakref import WeakKeyDictionary, ref
 
 from torch import nn
 
+from foveate.integrations.spec import ModelSpec
 from foveate.integrations.video_attention import VideoAttention
 from foveate.policy.config import Config, changed
+from foveate.runtime.calibration import Calibration, load
 from foveate.runtime.handle import Handle
 from foveate.runtime.runner import Runner, Variant
 from foveate.runtime.workload import Model
@@ -35,6 +38,8 @@ def apply(
     config: Config | str | os.PathLike[str] | None = None,
     *,
     group: "ProcessGroup | DeviceMesh | None" = None,
+    spec: ModelSpec | None = None,
+    calibration: Calibration | str | os.PathLike[str] | None = None,
     **settings: object,
 ) -> Handle:
     """Make a diffusers pipeline or transformer faster, in place.
@@ -45,17 +50,34 @@ def apply(
             loaded too. Keywords are fields of `Config`, and override it.
         group: a process group, or a DeviceMesh of one dimension, over which each video's tokens
             are divided. Every rank passes the whole input, and gets the whole output.
+        spec: describes a transformer that Foveate does not know.
+        calibration: what `calibrate` gave, or its file. It sets `tolerance`, unless a keyword does.
 
     Applying again replaces the earlier settings.
     """
+    folders = []
     if isinstance(config, (str, os.PathLike)):
         from foveate.runtime import stored  # which needs safetensors
 
-        folder = Path(config)
-        return attach(model, changed(stored.read_config(folder), **settings), group, folder)
+        folders, config = [Path(config)], stored.read_config(Path(config))
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config must be a foveate.Config or a folder, not {type(config).__name__}")
-    return attach(model, changed(config or Config(), **settings), group)
+    config, variant = calibrated(config or Config(), calibration, settings)
+    return attach(model, config, group, *folders, variant=variant, spec=spec)
+
+
+def calibrated(
+    config: Config,
+    calibration: Calibration | str | os.PathLike[str] | None,
+    settings: Mapping[str, object],
+) -> tuple[Config, Variant]:
+    """`config` under a calibration, if there is one, and then with the `settings`."""
+    if calibration is None:
+        return changed(config, **settings), Variant()
+    found = load(calibration)
+    return changed(config, **{"tolerance": found.tolerance, **settings}), Variant(
+        prior=found._prior
+    )
 
 
 def attach(
@@ -64,18 +86,15 @@ def attach(
     group: "ProcessGroup | DeviceMesh | None" = None,
     *folders: Path,
     variant: Variant | None = None,
+    spec: ModelSpec | None = None,
 ) -> Handle:
     """`apply`, with the states that are stored in `folders`."""
-    parts = {"": model}
-    if not isinstance(model, nn.Module):
-        named = {
-            f"{name}.": getattr(model, name, None) for name in ("transformer", "transformer_2")
-        }
-        parts = {prefix: part for prefix, part in named.items() if part is not None} or parts
+    if spec is not None and not isinstance(spec, ModelSpec):
+        raise TypeError(f"spec must be a foveate.ModelSpec, not {type(spec).__name__}")
     found = {
         # By their prefix in the state, which is the same with a pipeline and without one.
-        prefix.removeprefix("transformer."): _integration(part, prefix, config, group is not None)
-        for prefix, part in parts.items()
+        prefix.removeprefix("transformer."): _integration(part, spec, prefix, config, group)
+        for prefix, part in transformers_of(model).items()
     }
     modules = [each.module for each in found.values()]
     weights = sum(w.numel() * w.itemsize for module in modules for w in module.parameters())
@@ -92,28 +111,49 @@ def attach(
     return handle
 
 
-def _integration(model: object, prefix: str, config: Config, divided: bool) -> Integration:
-    # Without the wrappers of torch.compile and DistributedDataParallel.
-    while hasattr(model, "_orig_mod") or isinstance(model, nn.parallel.DistributedDataParallel):
-        model = getattr(model, "_orig_mod", None) or vars(model)["_modules"]["module"]
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    own = [module for module in modules if isinstance(module, VideoAttention)]
+def transformers_of(model: object) -> dict[str, nn.Module]:
+    """A pipeline's, by a prefix for their blocks' names. Anything else is its own."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    parts = sorted(getattr(model, "__dict__", {}).items())
+    found = {
+        f"{n}.": x for n, x in parts if n.startswith("transformer") and isinstance(x, nn.Module)
+    }
+    if not found:
+        raise TypeError(f"{type(model).__name__} is no pipeline with a video transformer loaded")
+    return found
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers of torch.compile, DistributedDataParallel and peft."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    if hasattr(model, "_orig_mod"):
+        return _unwrapped(model.get_submodule("_orig_mod"))
+    base = getattr(model, "get_base_model", None)
+    return model if base is None else _unwrapped(base())
+
+
+def _integration(
+    model: nn.Module, spec: ModelSpec | None, prefix: str, config: Config, group: object
+) -> Integration:
+    model = _unwrapped(model)
+    own = [module for module in model.modules() if isinstance(module, VideoAttention)]
     if len(own) > 1:
         raise ValueError(f"the model has {len(own)} VideoAttention modules; apply to each one")
-    if own and isinstance(model, nn.Module):
+    if own:
         if config.split_guidance:
             raise ValueError("split_guidance is for diffusers models; give each branch a group")
         from foveate.integrations.own_model import OwnModel  # which loads torch.compile
 
         return OwnModel(model, own[0], prefix)
 
-    from foveate.integrations.specs import SPECS  # which needs diffusers
+    from foveate.integrations.models import KNOWN, REFUSED  # which needs diffusers
     from foveate.integrations.transformer import Transformer
 
-    for spec in SPECS:
-        if isinstance(model, spec.model_class):
-            return Transformer(model, spec, prefix, divided)
-    raise TypeError(
-        f"Foveate supports {', '.join(spec.name for spec in SPECS)} and their pipelines, not "
-        f"{type(model).__name__}; docs/models.md says how to add a model"
-    )
+    names = [kind.__name__ for kind in type(model).__mro__]
+    if spec := spec or next((KNOWN[name] for name in names if name in KNOWN), None):
+        return Transformer(model, spec, prefix, group is not None)
+    why = next((REFUSED[name] for name in names if name in REFUSED), None)
+    why = why or "it is no video transformer that Foveate knows. If it is one, pass a ModelSpec"
+    raise TypeError(f"Foveate does not support {names[0]}: {why}; see docs/models.md")

@@ -5,23 +5,28 @@ function replaced by a method. Projections, norms and rotary embeddings thus sta
 and the result is ordinary code, which `torch.compile` traces whole.
 """
 
+import __future__
+
 import ast
 import copy
 import functools
 import inspect
-import sys
+import math
 import textwrap
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
+import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from foveate.ops.dense import dense_attention, fastest_dense
 from foveate.runtime.operators import Layer
 from foveate.runtime.runner import Runner
 
-_METHODS = {"dispatch_attention_fn": "_dispatch", "F.scaled_dot_product_attention": "_sdpa"}
-_OWN = "stock", "layer"
+_METHODS = {"dispatch_attention_fn": "_dispatch", "scaled_dot_product_attention": "_sdpa"}
+_OWN = "stock", "layer", "pads_both_sides"
+_LATE_ANNOTATIONS = __future__.annotations.compiler_flag
 
 
 class Intercepted:
@@ -29,37 +34,56 @@ class Intercepted:
 
     stock: object
     layer: Layer
+    pads_both_sides: bool
+    _dispatches: bool
 
     def _dense(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         """By the backend that the user has chosen in diffusers, if this processor heeds that."""
-        if not hasattr(self, "_attention_backend"):
+        if not self._dispatches:
             return dense_attention(q, k, v, key_mask)
         mask = None if key_mask is None else key_mask[:, None, None, :]
         with fastest_dense():
-            return dispatch_attention_fn(q, k, v, mask, backend=self._attention_backend)
+            backend = getattr(self, "_attention_backend", None)
+            return dispatch_attention_fn(q, k, v, mask, backend=backend)
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: object = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        *_: object,
+        **__: object,
+    ) -> Tensor | None:
+        """None if the kernels cannot express the call."""
+        mask = attn_mask
+        if self.pads_both_sides and isinstance(mask, Tensor):
+            mask = mask[:, :, :1]
+        key_mask = mask[:, 0, 0] if isinstance(mask, Tensor) and _of_keys(mask) else None
+        if is_causal or (mask is not None and key_mask is None):
+            self.layer.pass_by("its mask is not one of keys alone")
+        elif not q.shape == k.shape == v.shape:
+            self.layer.pass_by("its queries and keys differ in shape")
+        elif dropout_p or (scale is not None and not math.isclose(scale, q.shape[3] ** -0.5)):
+            self.layer.pass_by("it has dropout, or a scale of its own")
+        else:
+            return self.layer(q, k, v, key_mask)
+        return None
 
     def _dispatch(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        **_: object,
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
-        if attn_mask is not None and attn_mask.shape[1:3] != (1, 1):
-            raise ValueError("Foveate takes a mask over the keys alone")
-        return self.layer(query, key, value, None if attn_mask is None else attn_mask[:, 0, 0])
+        out = self._attend(query, key, value, *args, **kwargs)
+        return dispatch_attention_fn(query, key, value, *args, **kwargs) if out is None else out
 
-    def _sdpa(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        **_: object,
-    ) -> Tensor:
+    def _sdpa(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        return self._dispatch(q, k, v, attn_mask).transpose(1, 2)
+        if (out := self._attend(q, k, v, *args, **kwargs)) is None:
+            return scaled_dot_product_attention(query, key, value, *args, **kwargs)
+        return out.transpose(1, 2)
 
     def restored(self) -> object:
         """The stock processor, with whatever has been set on this one since."""
@@ -71,28 +95,45 @@ class Intercepted:
         return copy.copy, (self.restored(),)
 
 
+def _of_keys(mask: Tensor) -> bool:
+    return mask.dtype == torch.bool and mask.ndim == 4 and mask.shape[1:3] == (1, 1)
+
+
 class _Redirect(ast.NodeTransformer):
+    def __init__(self) -> None:
+        self.methods: set[str] = set()
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if method := _METHODS.get(ast.unparse(node.func)):
+        if method := _METHODS.get(ast.unparse(node.func).rpartition(".")[2]):
             node.func = ast.Attribute(ast.Name("self", ast.Load()), method, ast.Load())
+            self.methods.add(method)
         return self.generic_visit(node)
 
 
 @functools.cache
-def _intercepting(stock: type) -> type:
-    call = stock.__call__
-    tree = _Redirect().visit(ast.parse(textwrap.dedent(inspect.getsource(call))))
+def intercepting(stock: type) -> type:
+    """The class that stands in for a processor's. It raises if there can be none."""
+    call, redirect = stock.__call__, _Redirect()
+    if not inspect.isfunction(call) or call.__closure__:
+        raise ValueError("its __call__ is not a plain method")
+    try:
+        tree = redirect.visit(ast.parse(textwrap.dedent(inspect.getsource(call))))
+    except OSError:
+        raise ValueError("its source cannot be read; define it in a file") from None
+    if not redirect.methods:
+        raise ValueError(f"its __call__ calls neither {' nor '.join(_METHODS)}")
     ast.increment_lineno(ast.fix_missing_locations(tree), call.__code__.co_firstlineno - 1)
-    methods: dict[str, object] = {}
-    code = compile(tree, call.__code__.co_filename, "exec", dont_inherit=True)
-    exec(code, vars(sys.modules[stock.__module__]), methods)
-    return type(stock.__name__, (Intercepted, stock), {**methods, "__module__": __name__})
+    members = {"__module__": __name__, "_dispatches": "_dispatch" in redirect.methods}
+    code = compile(tree, call.__code__.co_filename, "exec", _LATE_ANNOTATIONS, dont_inherit=True)
+    exec(code, call.__globals__, members)
+    return type(stock.__name__, (Intercepted, stock), members)
 
 
-def intercepted(stock: object, runner: Runner, index: int) -> Intercepted:
+def intercepted(stock: object, runner: Runner, index: int, pads_both_sides: bool) -> Intercepted:
     """A processor like `stock`, whose attention is the layer `index` of `runner`."""
     kind: type = type(stock)
-    processor: Intercepted = object.__new__(_intercepting(kind))
+    processor: Intercepted = object.__new__(intercepting(kind))
     vars(processor).update(vars(stock))
-    processor.stock, processor.layer = stock, Layer(runner, index, processor._dense)
+    processor.stock, processor.pads_both_sides = stock, pads_both_sides
+    processor.layer = Layer(runner, index, processor._dense)
     return processor

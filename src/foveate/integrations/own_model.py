@@ -8,11 +8,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from foveate.integrations.changes import digest_of, state_of
 from foveate.integrations.hooks import around_calls
 from foveate.integrations.video_attention import UNPLANNED, VideoAttention
 from foveate.ops.dense import dense_attention
 from foveate.ops.order import Grid
-from foveate.runtime.call import Call, is_plain, weights_of
+from foveate.runtime.call import Call, is_plain
 from foveate.runtime.operators import Layer
 from foveate.runtime.runner import Runner, Turn
 from foveate.runtime.workload import Model
@@ -99,12 +100,13 @@ class OwnModel:
             grid,
             lambda: float(level.max()),
             branch,
-            functools.partial(weights_of, self.module),
+            state_of(self.module).version,
             inputs,
             trains,
             text=0 if text_mask is None else text_mask.shape[1],
             text_mask=text_mask,
             sampled=latents,
+            digest=functools.partial(digest_of, self.module),
         )
         turn = self.runner.begin(call)
         if latents is not None:

@@ -11,11 +11,12 @@ from contextlib import contextmanager
 
 import torch
 from diffusers import DiffusionPipeline, SchedulerMixin
+from diffusers.modular_pipelines import LoopSequentialPipelineBlocks
 from tqdm import tqdm
 
-from foveate.integrations.specs import TIMESTEPS
+from foveate.integrations.spec import TIMESTEPS
 from foveate.policy.noise import Schedule
-from foveate.runtime.request import opened
+from foveate.runtime.request import current_request, opened
 
 _lock = threading.RLock()  # collecting a model may leave the context at any time
 _users = 0
@@ -25,16 +26,20 @@ def schedule_of(scheduler: SchedulerMixin | None, steps: int | None) -> Schedule
     timesteps = getattr(scheduler, "timesteps", None)
     if scheduler is None or not isinstance(timesteps, torch.Tensor) or timesteps.ndim != 1:
         return Schedule(steps)
-    timesteps, config = timesteps.cpu().double(), scheduler.config
-    levels = timesteps / TIMESTEPS
-    if "flow" not in config.get("prediction_type", "flow"):
+    given = levels = timesteps.cpu().double() / TIMESTEPS
+    sigmas = getattr(scheduler, "sigmas", None)
+    sigmas = torch.as_tensor(() if sigmas is None else sigmas[: len(given)]).cpu().double()
+    flows = "flow" in scheduler.config.get("prediction_type", "flow")
+    if not flows and hasattr(scheduler, "alphas_cumprod"):
         # Diffusion mixes video and noise by other weights, whose ratio gives the level.
-        kept = scheduler.alphas_cumprod.cpu()[timesteps.long().clamp(0, TIMESTEPS - 1)].double()
+        kept = scheduler.alphas_cumprod.cpu().double()
+        kept = kept[timesteps.cpu().long().clamp(0, len(kept) - 1)]
         levels = (1 - kept).sqrt() / (kept.sqrt() + (1 - kept).sqrt())
-    elif len(sigmas := getattr(scheduler, "sigmas", ())) >= len(levels):
-        exact = torch.as_tensor(sigmas[: len(levels)]).cpu().double()
-        levels = exact if (exact - levels).abs().max() < 2 / TIMESTEPS else levels
-    return Schedule(steps, tuple(levels.tolist()), tuple((timesteps / TIMESTEPS).tolist()))
+    elif len(sigmas) == len(given) > 0:
+        levels = sigmas / (1 + sigmas) if sigmas.max() > 1.01 else sigmas
+        # A model whose timesteps are on another scale has a spec that gives its level.
+        given = given if (levels - given).abs().max() < 2 / TIMESTEPS else levels
+    return Schedule(steps, tuple(levels.tolist()), tuple(given.tolist()))
 
 
 def _bracketing(stock: Callable[..., tqdm]) -> Callable[..., tqdm]:
@@ -48,6 +53,27 @@ def _bracketing(stock: Callable[..., tqdm]) -> Callable[..., tqdm]:
         return bar
 
     return progress_bar
+
+
+def _scheduling(stock: Callable[..., object]) -> Callable[..., object]:
+    """A modular pipeline's loop is given its scheduler only with each step."""
+
+    @functools.wraps(stock)
+    def loop_step(self: object, components: object, *args: object, **kwargs: object) -> object:
+        request = current_request()
+        if request.opened and not request.schedule.levels:
+            scheduler = getattr(components, "scheduler", None)
+            request.schedule = schedule_of(scheduler, request.schedule.steps)
+        return stock(self, components, *args, **kwargs)
+
+    return loop_step
+
+
+_PATCHES = (
+    (DiffusionPipeline, "progress_bar", _bracketing),
+    (LoopSequentialPipelineBlocks, "progress_bar", _bracketing),
+    (LoopSequentialPipelineBlocks, "loop_step", _scheduling),
+)
 
 
 @functools.cache
@@ -72,10 +98,12 @@ def loops_as_requests() -> Iterator[None]:
     global _users
     with _lock:
         if (_users := _users + 1) == 1:
-            DiffusionPipeline.progress_bar = _bracketing(DiffusionPipeline.progress_bar)
+            for owner, name, patch in _PATCHES:
+                setattr(owner, name, patch(getattr(owner, name)))
     try:
         yield
     finally:
         with _lock:
             if not (_users := _users - 1):
-                DiffusionPipeline.progress_bar = DiffusionPipeline.progress_bar.__wrapped__
+                for owner, name, _ in _PATCHES:
+                    setattr(owner, name, getattr(owner, name).__wrapped__)

@@ -9,7 +9,8 @@ from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from foveate.integrations.specs import COGVIDEOX, TIMESTEPS
+from foveate.integrations.models import COGVIDEOX
+from foveate.integrations.spec import TIMESTEPS
 from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors
 
 

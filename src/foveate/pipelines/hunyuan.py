@@ -7,7 +7,8 @@ from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from foveate.integrations.specs import HUNYUAN, TIMESTEPS
+from foveate.integrations.models import HUNYUAN
+from foveate.integrations.spec import TIMESTEPS
 from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors
 
 

@@ -13,7 +13,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
-from foveate.integrations.specs import ModelSpec
+from foveate.integrations.models import KnownModel
 
 PATCH = 2
 SLOTS = "transformer", "transformer_2"
@@ -68,7 +68,7 @@ class PipelineSpec(ABC):
         TEXT_PARTS: the components that encode a caption.
     """
 
-    MODEL: ClassVar[ModelSpec]
+    MODEL: ClassVar[KnownModel]
     PIPELINE: ClassVar[str]
     VAE: ClassVar[Any]
     VIDEO: ClassVar[tuple[int, int, int]]

@@ -8,7 +8,8 @@ from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 from torch.nn.functional import mse_loss, pad
 
-from foveate.integrations.specs import TIMESTEPS, WAN
+from foveate.integrations.models import WAN
+from foveate.integrations.spec import TIMESTEPS
 from foveate.pipelines.spec import PATCH, Example, PipelineSpec, Sampling, Tensors
 
 _TEXT_TOKENS = 512

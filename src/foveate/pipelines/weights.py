@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveate.integrations.specs import WAN
+from foveate.integrations.models import WAN
 from foveate.pipelines.spec import SLOTS, PipelineSpec
 
 

@@ -149,21 +149,18 @@ def _choose(
     new = anchor[0] + rest[1:]
     totals = np.stack([dense + rest[1], alone[0] + rest[1], new.min(0), old.min(0)])
 
-    plans = []
+    plans, hopes = [], setup.stores and not setup.trusted
     for layer, choice in enumerate(totals.argmin(0).tolist()):
         # The first step's trials are lent in the hope of room for that.
         lends = setup.shares and layer < setup.storage.layers + setup.storage.lending
-        lends = lends or (step.earlier == 0 and setup.stores and setup.rules.sharing)
-        misled = step.earlier == 1 and step.calls > 1 and setup.stores and not (lends or forced)
+        lends = lends or (hopes and step.earlier == 0 and setup.rules.sharing)
+        misled = step.earlier == 1 and step.calls > 1 and hopes and not (lends or forced)
         unknown = misled or np.isnan(known.measured[layer])
-        if why := setup.learnt.obstacles[layer]:
-            plans.append(LayerPlan(Action.DENSE, reason=why))
-        elif unknown or choice == 0:
+        if unknown or choice == 0:
             due = unknown or known.measured[layer] - at[0] > _TRIALS_APART
             why = "first steps" if unknown else "sparse attention would err too much"
-            plans.append(
-                LayerPlan(Action.DENSE, reason=why, trial=bool(due) and count > 1, lends=lends)
-            )
+            trial = bool(due) and (count > 1 or setup.records) and not setup.trusted
+            plans.append(LayerPlan(Action.DENSE, reason=why, trial=trial, lends=lends))
         else:
             age = known.anchored[layer] - at[0]
             action, keep, multiple = (
@@ -237,7 +234,7 @@ def learn(known: Layers, plan: StepPlan, found: Measurements, calls: int, at: fl
 
     for layer, done in enumerate(plan.layers):
         keep = np.array(done.keep or [TRIAL_KEEP])
-        if done.trial or done.action in (Action.SPARSE, Action.ANCHOR):
+        if found.probed[layer] and (done.trial or done.action in (Action.SPARSE, Action.ANCHOR)):
             squares = residuals[layer] if done.action == Action.ANCHOR else errors[layer, :, 0, 0]
             new.sizes[layer], new.measured[layer] = squares * (keep / TRIAL_KEEP) ** _FALL, at
             total = max(float(squares.sum()), 1 / _HUGE)
@@ -249,7 +246,7 @@ def learn(known: Layers, plan: StepPlan, found: Measurements, calls: int, at: fl
                 multiples[layer] = guided[layer] / total
         if done.action == Action.REUSE or done.stale:
             _correct(new, layer, done, float(guided[layer]))
-        if done.action == Action.ANCHOR:
+        if done.action == Action.ANCHOR and found.probed[layer]:
             new.anchored[layer], new.keep[layer] = at, keep
         elif done.action != Action.REUSE:
             new.anchored[layer] = np.nan

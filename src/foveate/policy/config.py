@@ -126,8 +126,9 @@ PLACEMENT = ("layout", "cluster", "split_guidance")
 
 
 def portable(config: Config) -> Config:
-    """`config`, for any cluster."""
-    return dataclasses.replace(config, **{name: getattr(Config, name) for name in PLACEMENT})
+    """`config`, for any machine."""
+    names = *PLACEMENT, "backend", "cache_gib", "offload_gib"
+    return dataclasses.replace(config, **{name: getattr(Config, name) for name in names})
 
 
 def is_dense(config: Config) -> bool:

@@ -18,6 +18,7 @@ from foveate.policy.config import error_budget
 from foveate.policy.forecasts import Forecasts
 from foveate.policy.noise import distance, weight
 from foveate.policy.plans import Array, Measurements, Setup, StepInfo, StepPlan
+from foveate.policy.priors import Prior
 from foveate.policy.training import obstacle
 
 # These were fitted on small trained models. None depends on a count of steps.
@@ -26,6 +27,7 @@ _ATTENTION_GAIN = 0.8  # the error of the model's output, over the mean one of i
 _ALIKE = 6.4  # the distance over which attention errs alike, so that its errors add up unsquared
 _HELD_GAIN = 3.0  # what holding guidance's difference costs, over its miss in that one step
 _USUAL_ATTENTION = 0.4  # its time in a computed step, where it may be sparse
+_NEGLIGIBLE = 1e-7  # a size
 
 
 class Spent(NamedTuple):
@@ -59,7 +61,18 @@ class History:
     @classmethod
     def begin(cls, setup: Setup, level: float) -> "History":
         layers = Layers.unknown(len(setup.learnt.budgets), setup.heads)
-        return cls(setup.learnt.stretch, layers, level)
+        if setup.prior is None or not setup.trusted:
+            return cls(setup.learnt.stretch, layers, level)
+        row, measured = setup.prior.at(level), distance(np.full(len(layers.sizes), level))
+        known = replace(layers, sizes=row.sizes, alone=row.alone, shared=row.shared)
+        return cls(row.stretch, replace(known, measured=measured), level)
+
+
+def _following(prior: Prior, history: History, level: float) -> History:
+    """The history, with its sizes changed since the last computed step as the prior's did."""
+    before = prior.at((history.forecasts.computed or (level,))[-1]).sizes
+    change = (prior.at(level).sizes + _NEGLIGIBLE) / (before + _NEGLIGIBLE)
+    return replace(history, layers=replace(history.layers, sizes=history.layers.sizes * change))
 
 
 def _price(setup: Setup, history: History, step: StepInfo) -> float:
@@ -92,6 +105,7 @@ def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan,
 
     computes = computed[:1] == [0]
     if computes:
+        history = _following(setup.prior, history, step.levels[0]) if setup.prior else history
         forecasts = forecasts.computing(step.levels[0], may_forecast and rules.corrections)
     until = next((step.levels[index] for index in computed if index), 0.0)
     forecasts, blend = forecasts.answering(step.levels[0], (*step.levels, 0.0)[1], until)
@@ -117,7 +131,7 @@ def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan,
         holds=bool(holds),
         measures=True,
         # A model that was trained in one order keeps it.
-        surveys=first and not any(setup.learnt.budgets),
+        surveys=first and not (setup.trusted or any(setup.learnt.budgets)),
         weight=float(gains[0] * spans[0]),
         storage=setup.storage,
     )
@@ -142,6 +156,13 @@ def learn(history: History, plan: StepPlan, found: Measurements, calls: int) -> 
     predicted = added(history.predicted, expected, history.forecasts)
     spent = added(history.spent, attention.guided_errors(plan, found), forecasts)
     return History(stretch, layers, history.start, forecasts, predicted, spent)
+
+
+def without_cache(history: History) -> History:
+    """The history once all that the layers stored is gone."""
+    known = history.layers
+    layers = replace(known, anchored=known.anchored * np.nan, fetched=known.fetched * np.nan)
+    return replace(history, layers=layers)
 
 
 def final_squares(history: History) -> tuple[float, float]:

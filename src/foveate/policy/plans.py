@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from foveate.policy.budget import Budget
 from foveate.policy.config import Config
 from foveate.policy.costs import Costs
+from foveate.policy.priors import Prior
 from foveate.policy.storage import Band, Storage
 
 Array = NDArray[np.float64]
@@ -117,6 +118,9 @@ class Setup(NamedTuple):
         stores: there may be a cache, if only for what the guidance branches share in a step.
         shares: the guidance branches can use one anchor.
         far_cost: the time to fetch one far group's keys, as `Costs` counts it.
+        prior: a calibration's measurements. If they are `trusted`, the request need not try
+            sparse attention before it uses it.
+        records: the measurements are wanted for their own sake, as by a calibration.
     """
 
     config: Config
@@ -129,6 +133,9 @@ class Setup(NamedTuple):
     storage: Storage = Storage()
     shares: bool = False
     far_cost: float = 0.0
+    prior: Prior | None = None
+    trusted: bool = False
+    records: bool = False
 
 
 class StepInfo(NamedTuple):
@@ -162,6 +169,7 @@ class Measurements(NamedTuple):
         errors: `[layers, heads, branches, branches]`, there, products of the branches' errors.
         far: `[layers, far groups]`, the squared size of each one's part, relative to the output.
         orders: the squared error of sparse attention in each token order, after a survey.
+        probed: `[layers]`, zero where the first branch measured nothing, as if it was left out.
     """
 
     guidance: Array
@@ -171,3 +179,4 @@ class Measurements(NamedTuple):
     errors: Array
     far: Array
     orders: Array
+    probed: Array

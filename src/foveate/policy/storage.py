@@ -8,7 +8,7 @@ from foveate.policy.costs import Device
 Band = tuple[int, ...]
 """Neighbouring far groups of ranks, by their offsets, whose states are stored merged."""
 
-_CARD_SHARE = 0.4  # of what the weights leave; the rest is for activations and other models
+CARD_SHARE = 0.4  # of what the weights leave; the rest is for activations and other models
 _CPU_BYTES = 4 * 2**30
 
 
@@ -21,7 +21,7 @@ class Room(NamedTuple):
 
 def room_for(config: Config, device: Device, weights: int) -> Room:
     """What the settings allow a request's cache, beside `weights` bytes of models."""
-    own = _CPU_BYTES if device.memory is None else _CARD_SHARE * max(0, device.memory - weights)
+    own = _CPU_BYTES if device.memory is None else CARD_SHARE * max(0, device.memory - weights)
     own = own if config.cache_gib is None else config.cache_gib * 2**30
     host = 2 * own if config.offload_gib is None else config.offload_gib * 2**30
     return Room(own, 0 if device.memory is None else host)

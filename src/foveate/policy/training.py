@@ -29,6 +29,8 @@ def plan_pass(config: Config, costs: Costs, learnt: Learnt, heads: int) -> StepP
         if config.dispatch == "sparse" and config.selector != "learned":
             # With `mass`, the shares are found on the device.
             budget = Budget((0.0 if config.mass else config.keep or DEFAULT_KEEP,) * heads, None)
+        elif config.dispatch == "sparse":
+            budget = budget or Budget((config.keep or DEFAULT_KEEP,) * heads, None)
         if why or budget is None:
             return LayerPlan(Action.DENSE, reason=why or "first steps")
         if config.dispatch == "auto" and fmean(budget.keep) > (limit := costs.break_even):

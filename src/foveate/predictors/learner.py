@@ -81,12 +81,23 @@ class Learner:
         self._lesson = None
         self._decide()
 
-    def selectors(self, device: torch.device) -> list[Selector]:
+    def selectors(self, device: torch.device, generating: bool) -> list[Selector]:
+        """Generation cannot wait for predictors, so it does without those that are not ready."""
         if not self.learns:
             return [self.untrained] * len(self.names)
         self.state["predictors"] = self.state["predictors"].to(device)
-        pairs = zip(self.state["predictors"], self.groups, strict=True)
-        return [Selector(self.config.backend, *pair) for pair in pairs]
+        blocks = zip(self.state["predictors"], self.groups, self.ready, strict=True)
+        return [
+            Selector(self.config.backend, weights if ready or not generating else None, group)
+            for weights, group, ready in blocks
+        ]
+
+    @property
+    def for_generation(self) -> Learnt:
+        """`learnt`, for the `selectors` of generation."""
+        stretch, budgets, obstacles = self.learnt
+        usable = tuple(None if why else each for each, why in zip(budgets, obstacles, strict=True))
+        return Learnt(stretch, usable, (None,) * len(usable))
 
     def _obstacle(self, block: int) -> str | None:
         if not self.learns or self.ready[block]:

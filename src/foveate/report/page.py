@@ -41,10 +41,14 @@ def write_page(
     name: str,
     compared: dict[str, Any],
     videos: Sequence[bytes],
-    lines: charts.Lines,
+    lines: charts.Lines | None,
     gazes: Sequence[Gaze],
 ) -> None:
-    """`compared` has the results of a comparison, and `videos` the first of its files."""
+    """`compared` has the results of a comparison, and `videos` the first of its files.
+
+    `lines` are a run's metrics. Without them, the page has nothing on training.
+    """
+    trained, lines = lines is not None, lines or []
     blocks = compared["videos"][0]["report"]["blocks"]
     drawn = {name: getattr(charts, name)(lines) for name in ("loss", "sparsity", "recall")}
     drawn["schedule"] = charts.schedule([block["schedule"] for block in blocks])
@@ -58,6 +62,7 @@ def write_page(
         compared=compared,
         videos=list(zip(compared["videos"], videos, strict=False)),
         gazes=gazes,
+        trained=trained,
         charts=drawn,
         switch=charts.first_sparse(lines),
     )

@@ -6,61 +6,58 @@ from enum import Enum
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from foveate.ops.order import Grid
 
 _PLAIN = (Tensor, int, float, str, bytes, Enum, torch.dtype, torch.device, type(None))
-_LORA_STATE = "active_adapters", "merged_adapters", "disable_adapters", "scaling"
+
+LAST = -1
+"""As `Call.video_start`: all other tokens come before the video."""
 
 
 class Call(NamedTuple):
     """One call of a model.
 
     Attributes:
-        latents: the model's input, whose batch, precision and device attention has.
+        latents: the model's input, whose batch and device attention has.
         timestep: reads it, as a share of the timestep of pure noise. That waits for the GPU.
         conditions: the other inputs, which tell guidance branches apart.
-        weights: gives a value that changes whenever the model's weights or adapters do.
+        weights: a value that changes whenever the model's weights or adapters do.
         inputs: what must be the same on all ranks.
         trains: something will get a gradient.
         text: how many tokens join the video's in self-attention, for estimates of cost.
+        video_start: how many of them come before the video, or `LAST`. None if there may be none.
         text_mask: their mask, unless the model gives each layer one.
         sampled: the sampler's latents, where `latents` were made from them.
+        dtype: attention's precision, where it may not be that of the latents.
+        channels_last: the latents and the output have their channels on the last axis.
+        other_cache: the name of another library's step cache that is on.
+        may_skip: hooks may leave layers out.
+        digest: gives one of the weights and adapters, or None if they cannot be read.
     """
 
     latents: Tensor
     grid: Grid
     timestep: Callable[[], float]
     conditions: object
-    weights: Callable[[], object]
+    weights: object
     inputs: Mapping[str, Tensor]
     trains: bool
     text: int = 0
-    text_first: bool = False
+    video_start: int | None = 0
     text_mask: Tensor | None = None
     sampled: Tensor | None = None
+    dtype: torch.dtype | None = None
+    channels_last: bool = False
+    other_cache: str | None = None
+    may_skip: bool = False
+    digest: Callable[[], str | None] = lambda: None
 
     @property
     def moving(self) -> Tensor:
         """What the sampler changes from step to step."""
         return self.latents if self.sampled is None else self.sampled
-
-
-def weights_of(model: nn.Module) -> tuple[object, ...]:
-    """A value that changes when a weight is written to, or when the LoRAs are switched."""
-    found: list[object] = []
-    modules = [vars(model)]
-    for module in modules:  # a plain walk, since this runs at every call
-        for child in module["_modules"].values():
-            if child is not None:
-                modules.append(vars(child))
-                if "merged_adapters" in modules[-1]:
-                    found.append(repr([getattr(child, name, None) for name in _LORA_STATE]))
-        for weight in module["_parameters"].values():
-            if weight is not None and not weight.is_inference():
-                found.append(weight._version)
-    return tuple(found)
 
 
 def same(a: object, b: object) -> bool:
@@ -92,11 +89,12 @@ def is_plain(a: object) -> bool:
     return all(map(is_plain, a)) if isinstance(a, (list, tuple)) else isinstance(a, _PLAIN)
 
 
-def sample_of(x: Tensor) -> Tensor:
+def sample_of(x: Tensor, channels_last: bool) -> Tensor:
     """A copy of some of the positions of latents or of an output, with all of their channels."""
     if x.ndim == 3:  # [batch, tokens, channels]
         x = x[:, :: math.ceil(x.shape[1] / 2048)]
     elif x.ndim > 3:
+        x = x.movedim(-1, 1) if channels_last else x
         step = math.ceil(math.sqrt(x.shape[-2] * x.shape[-1]) / 20)
         x = x[..., ::step, ::step]
     return x.detach().to(torch.float32, copy=True)

@@ -58,6 +58,11 @@ class Denoising:
     def _anchor(self, layer: int) -> Anchor | None:
         return (self.first if self.plan.layers[layer].lends else self.cache)[layer].anchor
 
+    def has_anchor(self, layer: int) -> bool:
+        """False if the model left the layer out in the pass that was to make it."""
+        entry = (self.first if self.plan.layers[layer].lends else self.cache).get(layer)
+        return entry is not None and entry.anchor is not None
+
     def select(
         self, layer: int, inputs: Triple, placement: Placement, selector: Selector, keep: Tensor
     ) -> Tensor:
@@ -98,7 +103,7 @@ class Denoising:
             selection = anchor.selection.get()
 
         exact = None
-        if placement.divided:
+        if placement.divided and layer < storage.layers:
             from foveate.runtime.far_groups import Keys, attend_groups
 
             due = [band for band in storage.bands if band not in plan.stale]
@@ -114,10 +119,12 @@ class Denoising:
             residual = out.neg_().add_(exact)
             rows, missed = placement.probed_rows(exact), placement.probed_rows(residual)
             self.probes.add(layer, placement.heads, rows, rows * 0, missed)
+            if placement.text is not None:  # whose queries are exact, and may differ by branch
+                residual = placement.layout.video(residual).clone()
             entry.anchor = Anchor(Stored(selection, entry.form), Stored(residual, entry.form))
             return exact
         if anchor and anchor.residual:
-            out = anchor.residual.add_to(out)
+            anchor.residual.add_to(placement.layout.video(out))
         self.measure(layer, inputs, out, placement, selector)
         return out
 

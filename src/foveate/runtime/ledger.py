@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -72,6 +73,7 @@ class Account:
     def __init__(self) -> None:
         self.started = self.ended = time.perf_counter()
         self.cache: str | None = None
+        self._calibration: str | None = None
         self._steps: list[_Step] = []
         self._time = self._dense_time = 0.0
         self._squares: tuple[float, float] | None = None
@@ -81,6 +83,13 @@ class Account:
         if not self._steps or self._steps[-1].timestep != timestep:
             self._steps.append(_Step(timestep, names if reuses else [], {}))
         self.ended = time.perf_counter()
+
+    def calibrated(self, doubt: str | None) -> None:
+        """A trajectory has begun under a calibration, and `doubt` says why that may not hold."""
+        if doubt:
+            self._calibration = f"measured again and its PSNR not promised, since {doubt}"
+            warnings.warn(f"Foveate's calibration is {self._calibration}", stacklevel=2)
+        self._calibration = self._calibration or "followed"
 
     def ran(self, name: str, plan: StepPlan, layer: int, costs: Costs) -> None:
         action, keep = plan.layers[layer].action, fmean(plan.layers[layer].keep or [1.0])
@@ -110,7 +119,8 @@ class Account:
         predicted, measured = map(math.sqrt, self._squares) if self._squares else (None, None)
         speedup = self._dense_time / self._time if self._time else 1.0
         marks = "".join(max(step.marks.values(), default=FORECAST) for step in self._steps)
-        return RequestReport(self.ended - self.started, speedup, marks, measured, predicted)
+        seconds = self.ended - self.started
+        return RequestReport(seconds, speedup, marks, measured, predicted, self._calibration)
 
 
 class Ledger:

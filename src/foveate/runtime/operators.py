@@ -36,7 +36,14 @@ class Layer:
         self.runner, self.index, self.dense = runner, index, dense
         self.exact, self.exchanges = runner.exact, runner.group is not None
         self.number = torch.tensor([next(_NUMBERS)], device="cpu")
-        _LAYERS[int(self.number)] = self
+        self.obstacle: str | None = None
+        _LAYERS[int(self.number)] = runner.layers[index] = self
+
+    def pass_by(self, why: str) -> None:
+        """Note for the report that the model's own attention runs in this layer's place."""
+        if self.exchanges:
+            raise ValueError(f"group cannot divide this attention, since {why}")
+        self.obstacle = why
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         """Self-attention over `[batch, tokens, heads, head_dim]`, by the present pass's plan."""

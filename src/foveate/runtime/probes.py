@@ -85,8 +85,10 @@ def read(probes: Sequence[Probes], outputs: Sequence[Tensor], guidance: Array) -
     products = sketches.new_full((rows, rows), torch.nan)
     if outputs:
         products = mean_products(torch.stack(list(outputs)).reshape(rows, -1)).to(sketches)
-    found = [products, first.norms[..., 0].sum(1), first.residuals[..., 0], sketches @ sketches.mT]
-    found += [first.far[:, 1:] / first.far[:, :1], first.orders]
+    norms = torch.stack([each.norms[..., 0].sum(1) for each in probes])
+    norms = norms[0].where(norms[0] != 0, norms.amax(0))
+    found = [products, norms, first.residuals[..., 0], sketches @ sketches.mT]
+    found += [first.far[:, 1:] / first.far[:, :1], first.orders, first.norms[..., 0].sum(1)]
     on_host = torch.cat([x.flatten() for x in found]).cpu().split([x.numel() for x in found])
     arrays = (part.view(x.shape).numpy() for part, x in zip(on_host, found, strict=True))
     return Measurements(guidance, *arrays)

@@ -19,6 +19,7 @@ class RequestReport:
         schedule: a mark for each step.
         error: the relative error of the final latents, estimated from what each step measured.
             It and `predicted_error` are None if nothing was measured.
+        calibration: whether one was followed, or why it was not trusted. None without one.
     """
 
     seconds: float
@@ -26,6 +27,7 @@ class RequestReport:
     schedule: str
     error: float | None
     predicted_error: float | None
+    calibration: str | None = None
 
     @property
     def forecast_steps(self) -> int:
@@ -38,9 +40,9 @@ class RequestReport:
     def __str__(self) -> str:
         text = f"{self.seconds:.1f} s, an estimated {self.speedup:.1f}× the speed of dense; "
         text += f"{self.computed_steps} steps computed and {self.forecast_steps} forecast"
-        if self.error is None:
-            return text
-        return f"{text}; error {self.error:.3f} measured, {self.predicted_error:.3f} predicted"
+        if self.error is not None:
+            text += f"; error {self.error:.3f} measured, {self.predicted_error:.3f} predicted"
+        return f"{text}; calibration {self.calibration}" if self.calibration else text
 
 
 @dataclass(frozen=True)

@@ -57,20 +57,18 @@ class Request:
                 if replaced or crowded or each.timestep not in self.timesteps[-2:]:
                     self.end(owner, each)
 
-    def find(
-        self, runner: "Runner", key: object, call: Call, latents: Tensor, weights: object
-    ) -> Trajectory | None:
+    def find(self, runner: "Runner", key: object, call: Call, latents: Tensor) -> Trajectory | None:
         """The trajectory of which a call is another guidance branch, or the next step."""
         earlier = []
         for each in self.trajectories[runner]:
             if each.key != key:
                 continue
             if each.timestep == self.timesteps[-1] and torch.equal(each.latents, latents):
-                branch = each.branch_of(call, weights)
+                branch = each.branch_of(call)
                 if branch is None or branch.called != each.step:
                     return each
             elif each.timestep > self.timesteps[-1] and each.may_continue:
-                earlier += [each] if each.branches[0].takes(call, weights) else []
+                earlier += [each] if each.branches[0].takes(call) else []
         if not earlier:
             return None
         gaps = torch.stack([each.latents.dist(latents) for each in earlier]) / latents.norm()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -14,10 +15,13 @@ from foveate.ops.selector import Selector
 from foveate.policy import training
 from foveate.policy.config import Config, is_dense
 from foveate.policy.plans import Rules, Setup, StepPlan
+from foveate.policy.priors import Prior
 from foveate.predictors.learner import Learner
 from foveate.runtime.call import Call, sample_of
 from foveate.runtime.ledger import Account, Ledger
-from foveate.runtime.passes import ForwardPass, Observer, Passes
+from foveate.runtime.operators import Layer
+from foveate.runtime.passes import ForwardPass, Observer
+from foveate.runtime.recomputing import Passes
 from foveate.runtime.request import CURRENT, Request, current_request
 from foveate.runtime.trajectory import Branch, Trajectory
 from foveate.runtime.workload import Model, Workload
@@ -29,16 +33,20 @@ _PASSES_WITHOUT_STEP = 256
 
 
 class Variant(NamedTuple):
-    """What the project's benchmarks and reports may vary, beyond the settings.
+    """What may vary beyond the settings: for benchmarks, reports and calibrations.
 
     Attributes:
         selector: chooses the keys where there are no predictors.
         observer: is shown the q, k and v of every layer that runs.
+        prior: a calibration's measurements.
+        recorder: is shown each trajectory after each step that it has measured.
     """
 
     rules: Rules = Rules()
     selector: Selector | None = None
     observer: Observer | None = None
+    prior: Prior | None = None
+    recorder: Callable[[Trajectory], None] | None = None
 
 
 class Turn(NamedTuple):
@@ -62,6 +70,7 @@ class Runner:
     Attributes:
         weights: the bytes of all models that share the card with its cache.
         exact: every call is plain dense attention, so the layers need no plan.
+        layers: the model's self-attentions, by their index.
         owner: what must live as long as the model is attached.
     """
 
@@ -74,12 +83,19 @@ class Runner:
         ledger: Ledger,
         group: "Group | None",
     ) -> None:
+        shape = len(model.names), model.heads
+        if variant.prior and (own := variant.prior.rows[0].sizes.shape) != shape:
+            raise ValueError(
+                "the calibration is for a model with {} blocks of {} heads, and this one has {} of "
+                "{}".format(*own, *shape)
+            )
         self.config, self.variant, self.model = config, variant, model
         self.weights, self.ledger, self.group = weights, ledger, group
         self.learner = Learner(config, model.names, model.heads, model.head_dim, variant.selector)
         self.exact = is_dense(config) and not (config.reuse or group or variant.observer)
         self.passes, self.validating = Passes(), False
         self.owner: object = None
+        self.layers: dict[int, Layer] = {}
         self._training_passes = 0
 
     def current(self) -> ForwardPass:
@@ -122,6 +138,8 @@ class Runner:
             if running.denoising is not None:
                 running.denoising.probes.pool()
             tree_map(running.keep_alive, output)
+            if call.may_skip or not self.exact:
+                self._count_left_out(turn, running)
             if (halves or partner) and (division := running.division):
                 pairs = tree_map(lambda x: torch.stack(division.both_halves(x)), output)
                 output = tree_map(lambda x: x.flatten(0, 1) if halves else x[0], pairs)
@@ -130,6 +148,17 @@ class Runner:
         if trajectory is None or branch is None or trajectory.broken:
             return output
         return trajectory.answer(branch, call, output)
+
+    def _count_left_out(self, turn: Turn, running: ForwardPass) -> None:
+        for index in running.left_out:
+            if (layer := self.layers.get(index)) and layer.obstacle:
+                running.make_dense(index, layer.obstacle)
+                layer.obstacle = None
+                running.count(running.plan, index, None)
+                continue
+            self.ledger.skipped([self.model.names[index]])
+            if turn.trajectory is not None:
+                current_request().account(self.ledger).skipped(1, turn.trajectory.setup.costs)
 
     def _train(self, call: Call, work: Workload, teaches: bool) -> Turn:
         config, learner = self.config, self.learner
@@ -146,9 +175,11 @@ class Runner:
 
     def _denoise(self, request: Request, call: Call, work: Workload) -> Turn:
         request.reach(self, call.timestep())
-        account, weights = request.account(self.ledger), call.weights()
-        trajectory = self._trajectory(request, call, work, weights)
-        branch, plan = trajectory.enter(call, weights)
+        account = request.account(self.ledger)
+        if call.other_cache:
+            account.cache = f"none, and no forecasts, since {call.other_cache} is on"
+        trajectory = self._trajectory(request, call, work)
+        branch, plan = trajectory.enter(call)
         account.call(trajectory.timestep, self.model.names, trajectory.setup.reuses)
         if not plan.layers:
             self.ledger.skipped(self.model.names)
@@ -166,51 +197,67 @@ class Runner:
         wanted = self.group is not None and self.group.splits_guidance and request.opened
         return wanted and not (work.halves or torch.is_grad_enabled())
 
-    def _trajectory(
-        self, request: Request, call: Call, work: Workload, weights: object
-    ) -> Trajectory:
+    def _trajectory(self, request: Request, call: Call, work: Workload) -> Trajectory:
         """The one that a call belongs to, with its present step planned."""
-        latents, (*_, timestep) = sample_of(call.moving), request.timesteps
-        key = work, call.moving.shape, call.grid, call.latents.device, torch.is_grad_enabled()
-        trajectory = request.find(self, key, call, latents, weights)
+        latents, (*_, timestep) = sample_of(call.moving, call.channels_last), request.timesteps
+        # Guidance branches may differ in the length of their text, unless ranks are laid out by it.
+        size = work if self.group else work._replace(shape=work.shape._replace(text=0))
+        key: tuple[object, ...] = size, call.moving.shape, call.grid, call.latents.device
+        key += torch.is_grad_enabled(), call.other_cache
+        trajectory = request.find(self, key, call, latents)
         if trajectory is not None and trajectory.timestep == timestep:
             return trajectory
         levels = request.schedule.ahead(request.timesteps)
         if trajectory is None:
-            stores = request.opened and not torch.is_grad_enabled()
-            reuses = stores and work.reuses(self.config)
-            known = work.costs, self.learner.learnt, self.model.heads
-            setup = Setup(self.config, self.variant.rules, *known, reuses, stores)
-            request.trajectories[self].append(
-                trajectory := Trajectory(key, setup, timestep, latents)
-            )
+            setup = self._setup(request, call, work, levels)
+            trajectory = Trajectory(key, setup, timestep, latents, call)
+            request.trajectories[self].append(trajectory)
+            if setup.stores and setup.trusted and setup.prior:
+                self._give_cache(request, trajectory, work, setup.prior.calls)
         else:
             trajectory.see_motion(latents, levels[0], torch.finfo(call.moving.dtype).eps / 2)
             self._measure(trajectory)
             trajectory.advance(timestep, latents)
             if trajectory.step == 1 and trajectory.setup.stores and trajectory.history:
-                self._give_cache(request, trajectory, work)
+                self._give_cache(request, trajectory, work, len(trajectory.branches))
         trajectory.plan_step(levels, len(request.timesteps) - 1 + len(levels))
         return trajectory
 
-    def _give_cache(self, request: Request, trajectory: Trajectory, work: Workload) -> None:
-        """The first step has shown how many guidance branches there are."""
+    def _setup(
+        self, request: Request, call: Call, work: Workload, levels: tuple[float, ...]
+    ) -> Setup:
+        rules, prior = self.variant.rules, self.variant.prior
+        stores = request.opened and not (torch.is_grad_enabled() or call.other_cache)
+        known = work.costs, self.learner.for_generation, self.model.heads
+        setup = Setup(self.config, rules, *known, stores and work.reuses(self.config), stores)
+        if prior is not None:
+            doubt = prior.doubt(call.digest(), levels)
+            request.account(self.ledger).calibrated(doubt)
+            setup = setup._replace(prior=prior, trusted=doubt is None)
+        return setup._replace(records=self.variant.recorder is not None)
+
+    def _give_cache(
+        self, request: Request, trajectory: Trajectory, work: Workload, calls: int
+    ) -> None:
+        """`calls` are those of a step, which the first step or a calibration has shown."""
         beside = self._splits_calls(request, work) and trajectory.partner() is not None
-        share, branches = None, 1 if beside else len(trajectory.branches)
+        share, before = None, trajectory.setup.storage
         if self.group is not None:
             share = self.group.largest_share(work.shape, self.learner.groups, beside or work.halves)
         if share or self.group is None:
-            others = (each.setup.storage for each in request.trajectories[self])
+            others = (x.setup.storage for x in request.trajectories[self] if x is not trajectory)
             trajectory.setup = work.with_cache(
-                trajectory.setup, branches, share, self.weights, others
+                trajectory.setup, 1 if beside else calls, share, self.weights, others
             )
+        if trajectory.setup.storage != before:
+            trajectory.forget_cache()
         request.account(self.ledger).cache = str(trajectory.setup.storage)
 
     def _pass(
         self, plan: StepPlan, call: Call, work: Workload, halved: bool, account: Account | None
     ) -> ForwardPass:
         config, shape, device = self.config, work.shape, call.latents.device
-        selectors, division = self.learner.selectors(device), None
+        selectors, division = self.learner.selectors(device, generating=account is not None), None
         if self.group is not None:
             shared = dataclasses.replace(config, cluster=None)  # its path may differ by node
             steps, validating = int(self.learner.state["steps"]), self.validating
@@ -221,15 +268,18 @@ class Runner:
             )
         ledger, names = self.ledger, self.model.names
 
-        def count(layer: int, keep: Tensor | None) -> None:
+        def count(plan: StepPlan, layer: int, keep: Tensor | None) -> None:
             ledger.ran(names[layer], plan, layer, keep, shape.tokens, work.device.backend)
             if account is not None:
                 account.ran(names[layer], plan, layer, work.costs)
 
-        for layer in range(shape.layers * self.exact):
-            count(layer, None)
+        exact = self.exact and not call.may_skip
+        for index, layer in self.layers.items():
+            layer.exact = exact
+            if exact:
+                count(plan, index, None)
         mass = None if self.learner.learns else config.mass
-        text = call.text_first, call.text_mask
+        text = call.video_start, call.text_mask
         running = ForwardPass(plan, call.grid, *text, selectors, config.tail, mass, count, division)
         running.observers += filter(None, [self.variant.observer])
         if call.trains:
@@ -240,6 +290,8 @@ class Runner:
     def _measure(self, trajectory: Trajectory) -> None:
         if measured := trajectory.learn():
             self.ledger.measured(self.model.names, trajectory.plan, measured)
+            if self.variant.recorder:
+                self.variant.recorder(trajectory)
 
     def close(self, trajectory: Trajectory, account: Account) -> None:
         """End a trajectory, and free what it stored."""

@@ -26,16 +26,16 @@ class Branch:
         called: the step of its last call, and `answer` a sample of what that returned.
     """
 
-    def __init__(self, call: Call, weights: object) -> None:
-        self.conditions, self.weights = copied(call.conditions), weights
+    def __init__(self, call: Call) -> None:
+        self.conditions, self.weights = copied(call.conditions), call.weights
         self.plain, self.computed, self.called = is_plain(call.conditions), -1, -1
         self.outputs: list[Output] = []
         self.samples: list[Tensor] = []
         self.answer: Tensor | None = None
         self.cache: Cache = {}
 
-    def takes(self, call: Call, weights: object) -> bool:
-        return self.weights == weights and same(self.conditions, call.conditions)
+    def takes(self, call: Call) -> bool:
+        return self.weights == call.weights and same(self.conditions, call.conditions)
 
 
 class Trajectory:
@@ -44,19 +44,25 @@ class Trajectory:
     Attributes:
         key: what a call must share with it, such as the shape, the precision and the device.
         latents: a sample of those of the present step.
+        levels: the noise level of that step, and those of the steps to come.
+        digest: as in `Call`.
         copies: how many guidance branches each call has in its batch.
         broken: a branch has appeared since its first step, so its history no longer holds.
     """
 
-    def __init__(self, key: object, setup: Setup, timestep: float, latents: Tensor) -> None:
+    def __init__(
+        self, key: object, setup: Setup, timestep: float, latents: Tensor, call: Call
+    ) -> None:
         self.key, self.setup, self.timestep, self.latents = key, setup, timestep, latents
-        repeats = (n for n in (3, 2) if len(latents) % n == 0)
+        self._channels_last, self.digest = call.channels_last, call.digest
+        # Another cache may give the layers only a part of the batch.
+        repeats = (n for n in (3, 2) if len(latents) % n == 0 and not call.other_cache)
         self.copies = next((n for n in repeats if not latents.reshape(n, -1).diff(dim=0).any()), 1)
         self.step, self.broken = 0, False
         self.branches: list[Branch] = []
         self.history: History | None = None
         self.plan: StepPlan
-        self._level: float
+        self.levels: tuple[float, ...]
         self._guidance: list[Array] = []
         self._followed = 0  # steps in a row
         self._change = torch.zeros_like(latents)
@@ -72,8 +78,8 @@ class Trajectory:
     def _follows(self) -> bool:
         return self._followed >= 2 and all(branch.plain for branch in self.branches)
 
-    def branch_of(self, call: Call, weights: object) -> Branch | None:
-        return next((each for each in self.branches if each.takes(call, weights)), None)
+    def branch_of(self, call: Call) -> Branch | None:
+        return next((each for each in self.branches if each.takes(call)), None)
 
     def partner(self) -> Branch | None:
         """The second branch, if other ranks can run it beside the first, as it was last called."""
@@ -96,9 +102,11 @@ class Trajectory:
         if len(answers) == len(self.branches) and len({x.shape for x in answers}) == 1:
             parts = [part for x in rows if (part := leading_part(x, answers[0])) is not None]
             rows = [*parts, *torch.cat(answers).split(batch)] if parts else rows
-        flat = torch.stack([x[:batch] for x in rows]).flatten(1)
+        # Given frames stay as they are, whatever the model says of them.
+        moved = rows[0][:batch].any((-2, -1) if latents.ndim > 3 else -1, keepdim=True)
+        flat = (torch.stack([x[:batch] for x in rows]) * moved).flatten(1)
         products, branches = mean_products(flat).cpu().numpy(), len(self.branches) * self.copies
-        self._motion = sampler.fit(products, branches, self._level - level, rounding)
+        self._motion = sampler.fit(products, branches, self.levels[0] - level, rounding)
         # One fit can be off where a multistep solver meets outputs that change fast.
         self._guidance = [*self._guidance[-2:], self._motion.guidance]
         self._followed = (self._followed + 1) * self._motion.follows
@@ -123,14 +131,22 @@ class Trajectory:
 
     def plan_step(self, levels: tuple[float, ...], steps: int) -> None:
         """Plan the present step. The arguments are as in `StepInfo`."""
-        (config, _, costs, learnt, heads, reuses, *_), self._level = self.setup, levels[0]
+        (config, _, costs, learnt, heads, reuses, *_), self.levels = self.setup, levels
         if not reuses and (config.dispatch != "auto" or training.obstacle(config, costs)):
             self.plan = training.plan_pass(config, costs, learnt, heads)
             return
-        smooth = self._motion is not None and self._motion.smooth
-        step = StepInfo(levels, steps, len(self.branches) or 1, smooth, self._follows, self.step)
+        smooth, calls = self._motion is not None and self._motion.smooth, len(self.branches) or 1
+        if self.step == 0 and self.setup.trusted and self.setup.prior:
+            smooth, calls = True, self.setup.prior.calls
+        step = StepInfo(levels, steps, calls, smooth, self._follows, self.step)
         history = self.history or History.begin(self.setup, levels[0])
         self.plan, self.history = generation.plan_step(self.setup, history, step)
+
+    def forget_cache(self) -> None:
+        for branch in self.branches:
+            branch.cache.clear()
+        if self.history is not None:
+            self.history = generation.without_cache(self.history)
 
     def free(self) -> None:
         """A traceback may still point at the branches."""
@@ -140,11 +156,11 @@ class Trajectory:
 
     # One call
 
-    def enter(self, call: Call, weights: object) -> tuple[Branch, StepPlan]:
+    def enter(self, call: Call) -> tuple[Branch, StepPlan]:
         """A call's branch, and its plan."""
-        if (branch := self.branch_of(call, weights)) is None:
+        if (branch := self.branch_of(call)) is None:
             self.broken |= self.step > 0
-            self.branches.append(branch := Branch(call, weights))
+            self.branches.append(branch := Branch(call))
         branch.called = self.step
         if self.broken and self.history is not None:
             return branch, all_dense(
@@ -182,7 +198,10 @@ class Trajectory:
         if (output := Output.of(returned)) is None:
             branch.plain = False
             return
-        branch.samples = [*branch.samples[1 - OUTPUTS :], sample_of(output.tensors[0])]
+        branch.samples = [
+            *branch.samples[1 - OUTPUTS :],
+            sample_of(output.tensors[0], self._channels_last),
+        ]
         branch.outputs = [*branch.outputs[1 - OUTPUTS :], output.copy()] if whole else []
         branch.computed = self.step
 
@@ -200,5 +219,5 @@ class Trajectory:
             self.store(branch, blended(terms, (1, -1, 1)).packed(), whole=True)
         weights = self.plan.blend or (1.0,)
         output = blended(branch.outputs[-len(weights) :], weights)
-        branch.answer = sample_of(output.tensors[0])
+        branch.answer = sample_of(output.tensors[0], self._channels_last)
         return output.packed()

@@ -47,7 +47,7 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, call: Call, model: Model, config: Config, group: "Group | None") -> "Workload":
         latents, layers = call.latents, len(model.names)
-        dtype, kind = latents.dtype, latents.device.type
+        dtype, kind = call.dtype or latents.dtype, latents.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
         halves = bool(group and group.splits_guidance) and not torch.is_grad_enabled()
         halves = halves and len(latents) % 2 == 0
@@ -82,13 +82,12 @@ class Workload(NamedTuple):
         """
         shape, rules = self.shape, setup.rules
         tokens, heads, far, far_cost = share or (shape.tokens, shape.heads, 0, 0.0)
-        shares, rows = rules.sharing and branches > 1, tokens + shape.text
+        shares = rules.sharing and branches > 1
         far, sparse = far * setup.reuses, not training.obstacle(setup.config, self.costs)
-        sizes = shape.head_dim, shape.itemsize, shape.selection_bytes(heads, rows)
+        sizes = shape.head_dim, shape.itemsize, shape.selection_bytes(heads, tokens)
         anchors = (sparse and rules.anchors and setup.reuses) * (1 if shares else branches)
-        # A group's layouts may change where there is no cache, so it lends no selection alone.
-        lends = sparse and shares and share is None
-        needs = Needs(shape.batch * heads * rows, *sizes, anchors, branches, far, lends)
+        lends = sparse and shares
+        needs = Needs(shape.batch * heads * tokens, *sizes, anchors, branches, far, lends)
         room = room_for(setup.config, self.device, weights)
         for other in others:
             room = Room(room.device - other.used.device, room.host - other.used.host)

@@ -10,10 +10,12 @@ from foveate.data.synthetic import render_clips
 from foveate.data.video import write_video
 from foveate.devices import best_device
 from foveate.files import write_json
-from foveate.generate.compare import compare
+from foveate.generate.compare import compare_subject
 from foveate.generate.samplers import load_sampler
+from foveate.generate.subjects import of_sampler
 from foveate.pipelines.wan import WanSpec
 from foveate.policy.config import changed
+from foveate.runtime.runner import Variant
 from foveate.train.metrics import read_metrics
 from foveate.train.presets import default_preset, hurried
 from foveate.train.report import write_report
@@ -44,7 +46,8 @@ def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> 
     requests = [sampler.request(prompt=prompt, seed=seed) for seed, prompt in enumerate(prompts)]
     with sampler.accelerated(sampler.attention):
         write_video(out / SAMPLE, sampler(requests[0]), sampler.fps)
-    comparison = compare(sampler, requests, changed(sampler.attention, reuse=True), out / "compare")
+    subject, reusing = of_sampler(sampler, requests), changed(sampler.attention, reuse=True)
+    comparison = compare_subject(subject, reusing, Variant(), out / "compare")
     write_report(run, out / REPORT, out / "compare")
 
     lines = read_metrics(run / runs.METRICS)

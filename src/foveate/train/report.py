@@ -8,11 +8,11 @@ from foveate.data import runs
 from foveate.files import check_writable
 from foveate.generate import compare, gaze
 from foveate.generate.samplers import Request, load_sampler
+from foveate.generate.subjects import of_sampler
 from foveate.report.gaze import Point
 from foveate.report.page import write_page
+from foveate.runtime.runner import Variant
 from foveate.train.metrics import read_metrics
-
-_MOST_VIDEOS = 6
 
 
 def write_report(
@@ -26,15 +26,17 @@ def write_report(
     if not (run / runs.RECIPE).is_file():
         raise FileNotFoundError(f"{run} is not a run: it has no {runs.RECIPE}")
     results = None if compared is None else compare.load(compared)
-    image = image if results is None else results["videos"][0]["image"]
+    image = image if results is None else results["videos"][0].get("image")
     check_writable(out.parent)
     sampler = load_sampler(str(run), image=image is not None)
     if compared is None or results is None:
         prompts, compared = enumerate(sampler.prompts[:2]), run / runs.COMPARISON
         requests = [sampler.request(prompt=text, seed=seed, image=image) for seed, text in prompts]
-        results = compare.compare(sampler, requests, sampler.attention, compared)
-    rows, lines = results["videos"][:_MOST_VIDEOS], read_metrics(run / runs.METRICS)
-    first = sampler.request(**{f.name: rows[0][f.name] for f in dataclasses.fields(Request)})
-    videos = [(compared / Path(row["video"]).name).read_bytes() for row in rows]
+        results = compare.compare_subject(
+            of_sampler(sampler, requests), sampler.attention, Variant(), compared
+        )
+    rows, lines = results["videos"], read_metrics(run / runs.METRICS)
+    first = sampler.request(**{f.name: rows[0].get(f.name) for f in dataclasses.fields(Request)})
+    videos = compare.shown_videos(compared, results)
     gazes = gaze.look(sampler, first, points or gaze.default_points(first))
     write_page(out, run.resolve().name, results, videos, lines, gazes)

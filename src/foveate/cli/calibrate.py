@@ -1,0 +1,52 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from foveate.cli import options
+
+_SETTINGS = {name: flag for name, flag in options.SAMPLING.items() if name != "tolerance"}
+
+
+@options.grouped(video=options.VIDEO, attention=_SETTINGS)
+def calibrate(
+    model: options.Model,
+    target: Annotated[
+        str,
+        Option(
+            help="The PSNR to reach: decibels, careful, balanced or fast.",
+            parser=options.number_or_name,
+            metavar="TEXT",
+        ),
+    ] = "balanced",
+    prompt: Annotated[
+        list[str] | None, Option(help="Give it two or three times; the last is the check.")
+    ] = None,
+    out: Annotated[Path, Option(help="The file to write.")] = Path("calibration.safetensors"),
+    lora: options.Lora = None,
+    seed: options.Seed = 0,
+    timeout: options.Timeout = None,
+    *,
+    video: options.Flags,
+    attention: options.Flags,
+) -> None:
+    """Find the fastest plan that reaches a PSNR on this model, for the work of 8 dense videos."""
+    if out.suffix.lower() != ".safetensors" or out.is_dir():
+        raise ValueError(f"--out must name a .safetensors file, not {out}")
+    from foveate import ranks
+    from foveate.files import check_writable
+    from foveate.generate.calibrate import calibrate_subject, check_request
+    from foveate.generate.samplers import load_sampler
+    from foveate.generate.subjects import of_sampler
+    from foveate.policy.config import changed
+
+    check_request(len(prompt or options.PROMPTS), target)
+    with ranks.launched(timeout):
+        ranks.first(lambda: check_writable(out.parent))
+        sampler = load_sampler(model, *lora or (), image="image" in video)
+        texts = enumerate(prompt or [*sampler.prompts, *options.PROMPTS][:3], seed)
+        requests = [sampler.request(prompt=text, seed=number, **video) for number, text in texts]
+        config = changed(sampler.attention, **attention)
+        found = calibrate_subject(of_sampler(sampler, requests), config, target)
+        ranks.first(lambda: found.save(out))
+    options.tell(f"{found}\nThe calibration is {out}")

@@ -1,0 +1,127 @@
+"""What is compared, calibrated and benchmarked: a pipeline, and requests that it can repeat."""
+
+import copy
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveate.integrations.apply import attach
+from foveate.integrations.spec import ModelSpec
+from foveate.policy.config import Config
+from foveate.runtime import stored
+from foveate.runtime.handle import Handle
+from foveate.runtime.runner import Variant
+
+if TYPE_CHECKING:
+    from foveate.generate.samplers import Request, Sampler
+
+Decode = Callable[[Tensor], Tensor]
+"""From one video's latents to uint8 `[frames, height, width, 3]`."""
+
+_ABOUT = {"num_frames": "frames", "num_inference_steps": "steps", "guidance_scale": "guidance"}
+_ABOUT |= {name: name for name in ("prompt", "negative_prompt", "height", "width")}
+
+
+class Case(NamedTuple):
+    """One request.
+
+    Attributes:
+        about: its `prompt`, `seed`, `steps` and size, as far as they are known.
+        denoise: runs it, in its own count of steps or in another.
+        decode: turns what that gave into the video.
+        prepare: does beforehand what is to be no part of its time.
+    """
+
+    about: dict[str, Any]
+    denoise: Callable[[int | None], Tensor]
+    decode: Decode
+    prepare: Callable[[], object] = lambda: None
+
+    def video(self, steps: int | None = None) -> Tensor:
+        return self.decode(self.denoise(steps)).cpu()
+
+
+class Subject(NamedTuple):
+    """`accelerated` applies Foveate to the `pipeline`, by default with the settings `config`."""
+
+    pipeline: Any
+    cases: list[Case]
+    accelerated: Callable[[Config, Variant], Handle]
+    config: Config
+    fps: float
+
+
+def of_sampler(sampler: "Sampler", requests: Sequence["Request"]) -> Subject:
+    def case(request: "Request") -> Case:
+        def denoise(steps: int | None) -> Tensor:
+            return sampler.denoise(dataclasses.replace(request, steps=steps or request.steps), None)
+
+        def prepare() -> None:
+            for caption in (request.prompt, request.negative_prompt):
+                sampler.embed(caption)  # which keeps it
+
+        decode = functools.partial(sampler.decode, request=request)
+        return Case(dataclasses.asdict(request), denoise, decode, prepare)
+
+    cases = [*map(case, requests)]
+    return Subject(sampler.pipeline, cases, sampler.accelerated, sampler.attention, sampler.fps)
+
+
+def of_pipeline(
+    pipeline: Any,
+    requests: Sequence[Mapping[str, Any] | str],
+    decode: Decode | None = None,
+    config: Config | str | os.PathLike[str] | None = None,
+    spec: ModelSpec | None = None,
+    fps: float = 16,
+) -> Subject:
+    """The arguments are those of `foveate.compare`."""
+    if isinstance(requests, (str, Mapping)) or not (requests := list(requests)):
+        raise ValueError("requests must be a list of prompts, or of the pipeline's arguments")
+    folders = [Path(config)] if isinstance(config, (str, os.PathLike)) else []
+    settings = stored.read_config(folders[0]) if folders else config or Config()
+    if not isinstance(settings, Config):
+        raise TypeError(f"config must be a foveate.Config or a folder, not {type(config).__name__}")
+
+    def accelerated(config: Config, variant: Variant) -> Handle:
+        return attach(pipeline, config, None, *folders, variant=variant, spec=spec)
+
+    cases = [_case(pipeline, request, seed, decode) for seed, request in enumerate(requests)]
+    return Subject(pipeline, cases, accelerated, settings, fps)
+
+
+def _case(pipeline: Any, given: Mapping[str, Any] | str, seed: int, decode: Decode | None) -> Case:
+    if not isinstance(given, (str, Mapping)):
+        raise TypeError(f"a request must be a prompt or a dict, not {type(given).__name__}")
+    request = {"prompt": given} if isinstance(given, str) else dict(given)
+    generator = request.pop("generator", None) or torch.Generator().manual_seed(seed)
+    if not isinstance(generator, torch.Generator) or not isinstance(
+        request.get("prompt") or "", str
+    ):
+        raise ValueError("a request must make one video, with one prompt and one generator")
+    generator = copy.deepcopy(generator)  # its owner may go on using it
+    request["output_type"] = "latent" if decode else "np"
+    modular = hasattr(pipeline, "blocks")
+
+    def denoise(steps: int | None) -> Tensor:
+        call = {**request, "generator": copy.deepcopy(generator)}
+        call |= {"num_inference_steps": steps} if steps else {}
+        if modular:
+            return pipeline(**call, output="latents" if decode else "videos")[0]
+        return pipeline(**call)[0][0]
+
+    about = {name: request.get(key) for key, name in _ABOUT.items()}
+    about |= {"prompt": about["prompt"] or f"request {seed + 1}", "seed": generator.initial_seed()}
+    return Case(about, denoise, decode or _as_bytes)
+
+
+def _as_bytes(frames: Tensor) -> Tensor:
+    """From a pipeline's array of values in [0, 1]."""
+    return torch.from_numpy(np.asarray(frames)).mul(255).round().to(torch.uint8)

@@ -1,0 +1,70 @@
+"""What may change in a model between two calls: its weights, its adapters and its hooks."""
+
+import hashlib
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+_LORA_STATE = "active_adapters", "merged_adapters", "disable_adapters", "scaling"
+_MOVING_WEIGHTS = "group_offloading", "layerwise_casting"  # hooks that change no result
+
+
+class ModelState(NamedTuple):
+    """A model as it is now.
+
+    Attributes:
+        version: changes when a weight is written to, or a LoRA or a hook of diffusers is switched.
+        cache: the name of another library's step cache, if one is on.
+        hooked: some hook may skip a layer.
+    """
+
+    version: tuple[object, ...]
+    cache: str | None
+    hooked: bool
+
+
+def state_of(model: nn.Module) -> ModelState:
+    version: list[object] = []
+    modules, hooks = [vars(model)], []
+    for number, module in enumerate(modules):  # a plain walk, since this runs at every call
+        for child in module["_modules"].values():
+            if child is not None:
+                modules.append(vars(child))
+                if "merged_adapters" in modules[-1]:
+                    version.append(repr([getattr(child, name, None) for name in _LORA_STATE]))
+        for weight in module["_parameters"].values():
+            if weight is not None and not weight.is_inference():
+                version.append(weight._version)
+        if "_diffusers_hook" in module:
+            for name, hook in module["_diffusers_hook"].hooks.items():
+                if (home := type(hook).__module__.rpartition(".")[2]) not in _MOVING_WEIGHTS:
+                    version.append((number, name))
+                    hooks.append((home.title().replace("_", ""), hook._is_stateful))
+    cache = "cache-dit" if modules[0].get("_is_cached") else None
+    cache = next((name for name, stateful in hooks if stateful), cache)
+    return ModelState(tuple(version), cache, bool(hooks or cache))
+
+
+@torch.no_grad()
+def digest_of(model: nn.Module) -> str | None:
+    """Of a sample of every weight, and of the LoRAs' strengths. None if a weight is out of reach.
+
+    The sample is rounded to bfloat16, so that a model has one digest in it and in float32.
+    """
+    samples: dict[torch.device, list[torch.Tensor]] = {}
+    for weight in model.parameters():
+        if weight.is_meta or type(weight) is not nn.Parameter:
+            return None
+        sample = weight.flatten()[:: 1 + weight.numel() // 16].to(torch.bfloat16)
+        samples.setdefault(weight.device, []).append(sample)
+    # Sorted, since offloading decides which weights lie where.
+    values = torch.cat([torch.cat(each).cpu() for each in samples.values()]).float().sort().values
+    adapters = [each for each in state_of(model).version if isinstance(each, str)]
+    return hashlib.sha256(values.numpy().tobytes() + repr(adapters).encode()).hexdigest()[:16]
+
+
+def replaces_attention(attention: nn.Module) -> bool:
+    """Whether a guider's hook waits for PyTorch's attention call, to answer it with the values."""
+    hooks = getattr(vars(attention).get("_diffusers_hook"), "hooks", {}).values()
+    return any(getattr(hook, "skip_attention_scores", False) for hook in hooks)
