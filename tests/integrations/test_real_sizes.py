@@ -80,7 +80,8 @@ def test_all_keys_match_with_a_loras_gradients_and_anchors_are_reused(family):
     attn.register_forward_hook(lambda _, __, out: seen.append(out[0].detach()))
 
     # A random model's attention is erratic, so the steps here are small ones.
-    steps = [{**calls[0], "timestep": calls[0]["timestep"] / 2 - number} for number in range(7)]
+    middle = torch.full_like(calls[0]["timestep"], 500)
+    steps = [{**calls[0], "timestep": middle - number} for number in range(7)]
     with torch.no_grad(), fastest_dense():
         model(**steps[-1])
         want = seen[0]
