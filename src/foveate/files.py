@@ -4,16 +4,19 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 _PARTIAL = ".partial-"
+_DIGEST = "crc32"
 
 
 @contextmanager
@@ -24,13 +27,23 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         draft = workshop / path.name
         yield draft
-        for file in draft.rglob("*") if draft.is_dir() else [draft]:
-            flush(file)
+        settle(draft)
         if draft.is_dir() and path.exists():
             path.rename(workshop / f"{path.name}.old")
         draft.replace(path)
     finally:
         shutil.rmtree(workshop, ignore_errors=True)
+
+
+def settle(draft: Path) -> None:
+    """Put a file or a folder on the disk, with the modes of the umask; safetensors sets its own."""
+    (usual := draft.with_name(partial_name(f"{draft.name}.mode"))).touch()
+    mode = usual.stat().st_mode
+    usual.unlink()
+    for path in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
+        if path.is_file():
+            path.chmod(mode)
+        flush(path)
 
 
 def flush(path: Path) -> None:
@@ -73,7 +86,7 @@ def write_json(path: Path, kind: str, version: int, content: dict[str, Any]) -> 
 def _document(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     return document if isinstance(document, dict) else {}
 
@@ -95,29 +108,39 @@ def write_tensors(
     stored = {name: x.detach().cpu().contiguous() for name, x in tensors.items()}
     with replacing(path) as draft:
         try:
-            save_file(stored, draft, {"format": kind, "version": str(version), **metadata})
+            header = {"format": kind, "version": str(version), **metadata}
+            save_file(stored, draft, {**header, _DIGEST: _digest(stored, header)})
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from None
 
 
-@contextmanager
-def opened_tensors(path: Path, kind: str, version: int) -> Iterator[Any]:
+def _digest(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    digest = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+    for name, x in sorted(tensors.items()):
+        digest = zlib.crc32(f"{name} {x.dtype} {list(x.shape)}".encode(), digest)
+        digest = zlib.crc32(x.reshape(-1).view(torch.uint8).numpy().data, digest)
+    return f"{digest:08x}"
+
+
+def _read(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The first release wrote no digest, so a file may have none."""
     try:
         with safe_open(path, "pt") as file:
-            _check_format(path, file.metadata() or {}, kind, version)
-            yield file
+            _check_format(path, metadata := dict(file.metadata() or {}), kind, version)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
+    if (digest := metadata.pop(_DIGEST, None)) and digest != _digest(tensors, metadata):
+        raise ValueError(f"{path} is damaged: it does not match its digest")
+    return tensors, metadata
 
 
 def read_tensors(path: Path, kind: str, version: int) -> dict[str, Tensor]:
-    with opened_tensors(path, kind, version) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    return _read(path, kind, version)[0]
 
 
 def read_metadata(path: Path, kind: str, version: int) -> dict[str, str]:
-    with opened_tensors(path, kind, version) as file:
-        return file.metadata()
+    return _read(path, kind, version)[1]
 
 
 def _check_format(path: Path, header: dict[str, Any], kind: str, version: int) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -31,6 +31,11 @@ def say(text: str) -> None:
     Console(stderr=True, quiet=not is_speaker()).print(
         printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True
     )
+
+
+def some_of(lines: Sequence[str], most: int = 20) -> list[str]:
+    """The first few, and the count of the others."""
+    return [*lines[:most], *[f"and {len(lines) - most:,} more like these"] * (len(lines) > most)]
 
 
 @contextmanager

@@ -207,7 +207,7 @@ def test_a_full_disk_spares_the_checkpoint(clips, copied):
 )
 def test_a_damaged_checkpoint_is_named(clips, copied, spoil):
     spoil(next(checkpoint.latest(copied).glob("shards/*.safetensors")))
-    with pytest.raises(ValueError, match="step-6 is damaged"):
+    with pytest.raises(ValueError, match=r"step-6.* is (damaged|missing)"):
         train(clips, copied, {"steps": 7})
 
 

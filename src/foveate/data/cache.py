@@ -14,7 +14,7 @@ from foveate import files
 from foveate.data.clips import Bucket, Piece, shared_out
 from foveate.data.encoders import Encoder
 from foveate.data.manifest import Clip
-from foveate.data.video import Facts, inspect_video
+from foveate.data.video import READER, Facts, inspect_video
 from foveate.pipelines.spec import Tensors
 
 _NOTE = "foveate-clip", 1
@@ -59,7 +59,9 @@ class Cache:
             return found
 
     def inspect(self, clip: Path, most: int, fps: float | None) -> Facts:
-        return Facts(*self._noted(clip, (most, fps), lambda: inspect_video(clip, most, fps)))
+        return Facts(
+            *self._noted(clip, (most, fps, READER), lambda: inspect_video(clip, most, fps))
+        )
 
     def _content(self, clip: Path) -> str:
         def digest() -> str:
@@ -71,7 +73,7 @@ class Cache:
     def _filled(self, name: str, make: Callable[[], Tensors]) -> Path:
         path = self._path(name, ".safetensors")
         try:
-            files.read_metadata(path, *_ENTRY)
+            load(path)
         except (FileNotFoundError, ValueError):
             files.write_tensors(path, *_ENTRY, dict(make()))
         return path
@@ -102,7 +104,7 @@ class Cache:
             return {name: x.half() for name, x in found.items()}
 
         def encode(piece: Piece) -> Item:
-            cut = piece.start, piece.frames, piece.bucket[1:], fps
+            cut = piece.start, piece.frames, piece.bucket[1:], fps, READER
             name = _digest(encoder.fingerprint, self._content(piece.clip.path), cut)
             path = self._filled(name, lambda: tensors(piece.read(fps)))
             return Item(piece.bucket, path, texts[piece.clip.caption])

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from foveate import ranks
 from foveate.data.manifest import Clip
-from foveate.data.video import LARGEST_SIDE, Facts, inspect_video, read_video
-from foveate.progress import bar, say
+from foveate.data.pictures import LARGEST_SIDE
+from foveate.data.video import Facts, inspect_video, read_video
+from foveate.progress import bar, say, some_of
 from foveate.schema import Section, Whole
 
 _Side = Annotated[int, Field(ge=1, le=LARGEST_SIDE)]
@@ -126,13 +127,14 @@ def survey(
     result, spare = Survey([], [], []), []
     for clip, outcome in zip(clips, shared_out("Reading clips", clips, look), strict=True):
         if isinstance(outcome, str):
-            say(f"Skipped {clip.path}: {outcome}")
             result.skipped.append((clip, outcome))
             continue
         piece, frames = outcome
         result.training.append(piece)
         if frames >= piece.frames + piece.bucket.frames:
             spare.append(piece._replace(start=piece.frames, frames=piece.bucket.frames))
+    for line in some_of([f"Skipped {clip.path}: {why}" for clip, why in result.skipped]):
+        say(line)
     if not (kept := len(result.training)):
         raise ValueError(
             f"none of the {len(clips)} clips can be used; {clips[0].path}: {result.skipped[0][1]}"

@@ -1,18 +1,18 @@
 """A data set's clips and captions, in whichever of the common layouts it has."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from foveate.data.tables import Record, read_records, read_text
-from foveate.progress import say
+from foveate.data import pictures
+from foveate.data.tables import CAPTION_COLUMNS, Record, each_of, read_records, read_text
+from foveate.data.tables import SUFFIXES as _TABLE_SUFFIXES
+from foveate.progress import say, some_of
 
 _PATH_COLUMNS = ("file_name", "filename", "video_path", "video", "path", "image_path", "image")
-_CAPTION_COLUMNS = ("caption", "prompt", "text", "cap")
 _WEBVID_COLUMNS = {"videoid", "page_dir", "name"}
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
+_EMPTY = "the caption is empty, so this clip is trained without one"
 _VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 
 
@@ -22,7 +22,7 @@ class Clip(NamedTuple):
 
     @property
     def is_image(self) -> bool:
-        return self.path.suffix.lower() in _IMAGE_SUFFIXES
+        return self.path.suffix.lower() in pictures.SUFFIXES
 
 
 def read_manifest(source: Path) -> list[Clip]:
@@ -57,7 +57,7 @@ def _from_folder(folder: Path) -> list[Clip]:
         names = ", ".join(file.name for file in manifests[:5])
         raise ValueError(f"{folder} has several manifests ({names}); give the path of one")
     if parsed:
-        return [_clip_of(record, folder) for record in parsed[manifests[0]]]
+        return _from_records(parsed[manifests[0]], folder)
     if manifests:
         return _from_file(manifests[0])
     if clips := _from_sidecars(folder):
@@ -77,31 +77,37 @@ def _from_file(path: Path) -> list[Clip]:
     if records is None:
         raise ValueError(
             f"{path} needs a header row or keys with one of {', '.join(_PATH_COLUMNS)} and one of "
-            f"{', '.join(_CAPTION_COLUMNS)}"
+            f"{', '.join(CAPTION_COLUMNS)}"
         )
-    return [_clip_of(record, path.parent) for record in records]
+    return _from_records(records, path.parent)
 
 
 def _is_header(names: Collection[str]) -> bool:
     plain = all(
-        any(name in names for name in wanted) for wanted in (_PATH_COLUMNS, _CAPTION_COLUMNS)
+        any(name in names for name in wanted) for wanted in (_PATH_COLUMNS, CAPTION_COLUMNS)
     )
     return plain or set(names) >= _WEBVID_COLUMNS
 
 
-def _clip_of(record: Record, folder: Path) -> Clip:
-    def first(names: tuple[str, ...]) -> Any:
-        values = [record.fields[name] for name in names if name in record.fields]
-        return next((value for value in values if value), values[0] if values else None)
+def _tell(lines: list[str]) -> None:
+    for line in some_of(lines):
+        say(line)
 
-    name, caption = first(_PATH_COLUMNS), first(_CAPTION_COLUMNS)
+
+def _from_records(records: list[Record], folder: Path) -> list[Clip]:
+    clips = each_of(records, lambda record: _clip_of(record, folder))
+    pairs = zip(records, clips, strict=True)
+    _tell([f"{record.where}: {_EMPTY}" for record, clip in pairs if not clip.caption])
+    return clips
+
+
+def _clip_of(record: Record, folder: Path) -> Clip:
+    name, caption = record.first(_PATH_COLUMNS), record.first(CAPTION_COLUMNS)
     if name is None and record.fields.keys() >= _WEBVID_COLUMNS:
         page, video = (str(record.fields[key]).strip() for key in ("page_dir", "videoid"))
         name, caption = f"{page}/{video}.mp4", record.fields["name"]
-    if isinstance(caption, list) and caption:
-        caption = caption[0]
     if not isinstance(name, str) or not name.strip() or not isinstance(caption, str):
-        raise ValueError(f"{record.where}: a file name and a caption are needed, as text")
+        raise ValueError("a file name and a caption are needed, as text")
     return Clip(_locate(folder, name), caption.strip())
 
 
@@ -125,13 +131,19 @@ def _from_lines(videos: Path) -> list[Clip]:
     return [Clip(_locate(videos.parent, n), t) for n, t in zip(names, texts, strict=True)]
 
 
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """The files at any depth that are not hidden. Links are followed, to each folder once."""
+    seen.add(folder.resolve())
+    for entry in sorted(folder.iterdir()):
+        if entry.name[0] != "." and not entry.is_dir():
+            yield entry
+        elif entry.name[0] != "." and entry.resolve() not in seen:
+            yield from _walk(entry, seen)
+
+
 def _from_sidecars(folder: Path) -> list[Clip]:
     """Videos and images at any depth, each with its caption in a .txt file of the same name."""
-    visible = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if not any(part[0] == "." for part in file.relative_to(folder).parts)
-    ]
+    visible = list(_walk(folder, set(folder.resolve().parents)))
     captions = {file.with_suffix(""): file for file in visible if file.suffix.lower() == ".txt"}
     videos = {
         file: captions.get(file.with_suffix(""))
@@ -142,14 +154,11 @@ def _from_sidecars(folder: Path) -> list[Clip]:
     taken = {file.with_suffix("") for file in videos}
     for file in visible:
         stem = file.with_suffix("")
-        if file.suffix.lower() in _IMAGE_SUFFIXES and stem in captions and stem not in taken:
+        if file.suffix.lower() in pictures.SUFFIXES and stem in captions and stem not in taken:
             videos[file] = captions[stem]
     if not any(videos.values()):
         return []
-    clips = []
-    for video, caption in videos.items():
-        if caption is None:
-            say(f"Skipped {video}: it has no {video.stem}.txt")
-        else:
-            clips.append(Clip(video, read_text(caption).strip()))
+    _tell([f"Skipped {x}: it has no {x.stem}.txt" for x, caption in videos.items() if not caption])
+    clips = [Clip(x, read_text(caption).strip()) for x, caption in videos.items() if caption]
+    _tell([f"{videos[clip.path]}: {_EMPTY}" for clip in clips if not clip.caption])
     return clips

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import Field
 
 from foveate import ranks
+from foveate.data import parts
 from foveate.data.clips import Bucket, Data, Frames
 from foveate.data.codec import Codec
 from foveate.data.encoders import Builtin, Encoder, Pretrained
@@ -14,6 +15,7 @@ from foveate.files import read_json, write_json
 from foveate.pipelines import spec_for
 from foveate.pipelines.spec import SLOTS
 from foveate.policy.config import Config
+from foveate.progress import say
 from foveate.runtime import stored
 from foveate.schema import Count, Positive, Section, Whole
 
@@ -28,6 +30,8 @@ METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 SAMPLES = "samples"
 COMPARISON = "compare"
+TRAINED = {"full": TRANSFORMER, "lora": LORA, "predictors": stored.NAME}
+"""The part that each kind of tuning leaves."""
 
 _FORMAT = "foveate-run", 1
 
@@ -97,6 +101,7 @@ class Recipe(Section):
         base: the run, folder or hub id whose transformer it began with. None from scratch.
         pipeline: the folder or hub id with its VAE and text encoder. None for the built-in ones.
         video: the most common bucket, which is the default size of a generated video.
+        base_digest: of the base's weights, if the run needs them and they are in a folder.
     """
 
     settings: Settings
@@ -104,6 +109,7 @@ class Recipe(Section):
     pipeline: str | None
     video: Bucket
     prompts: tuple[str, ...]
+    base_digest: str | None = None
 
     def save(self, run: Path) -> None:
         write_json(run / RECIPE, *_FORMAT, self.model_dump(mode="json"))
@@ -142,6 +148,21 @@ class Model(NamedTuple):
         return Path(self.name) / LORA if has_one else None
 
 
+def identity_of(model: str, subfolder: str) -> str | None:
+    """Tells a transformer's weights from others. None for a hub id."""
+    return parts.identity(Path(model, subfolder).glob("*.safetensors"))
+
+
+def verify(model: Model) -> None:
+    """Raise if a run lacks a part or has a damaged one, and say if its base has changed."""
+    if (recipe := model.recipe) is None:
+        return
+    parts.check(Path(model.name))
+    place = model.place(recipe.settings.transformer)
+    if recipe.base_digest and recipe.base_digest != identity_of(*place):
+        say(f"{place[0]} has changed since {model.name} was trained on it")
+
+
 def encoder_of(pipeline: str | None, run: Path, image: bool = False) -> Encoder:
     spec_for(pipeline, image)
     return Builtin(Codec.load(run / CODEC)) if pipeline is None else Pretrained(pipeline, image)
@@ -170,12 +191,13 @@ def find_model(name: str) -> Model:
 def _finished_run(run: Path) -> Model:
     recipe = Recipe.load(run)
     tune = recipe.settings.tune
-    if not (run / {"full": TRANSFORMER, "lora": LORA, "predictors": stored.NAME}[tune]).exists():
+    if not (run / TRAINED[tune]).exists():
         raise FileNotFoundError(f"{run} has not finished training; repeat its train command")
     weights = str(run) if tune == "full" or recipe.base is None else recipe.base
     for needed in (weights, recipe.pipeline):
         if needed is not None and Path(needed).is_absolute() and not Path(needed).exists():
             raise FileNotFoundError(
-                f"{run} needs {needed}, which is gone; put its new place in {RECIPE}"
+                f"{run} needs {needed}, which is gone; repeat its train command with the new place "
+                "as --model"
             )
     return Model(str(run), weights, recipe.pipeline, recipe)

@@ -1,15 +1,22 @@
 """Text, CSV and JSON files as people save them."""
 
-import codecs
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from foveate.progress import some_of
+
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+CAPTION_COLUMNS = ("caption", "prompt", "text", "cap")
+TEXT_ALONE = "text"
+"""The column of an entry of JSON that is no object."""
 
 _LARGEST_BYTES = 256 * 2**20
+_Value = TypeVar("_Value")
 
 
 class Record(NamedTuple):
@@ -18,15 +25,33 @@ class Record(NamedTuple):
     where: str
     fields: dict[str, Any]
 
+    def first(self, names: Sequence[str]) -> Any:
+        """The first of these columns that is not empty. Of a list in it, the first entry."""
+        values = [self.fields[name] for name in names if name in self.fields]
+        value = next((value for value in values if value), values[0] if values else None)
+        return value[0] if isinstance(value, list) and value else value
+
+
+def each_of(records: Sequence[Record], read: Callable[[Record], _Value]) -> list[_Value]:
+    """What `read` makes of every record. Its ValueErrors are raised as one."""
+    values, faults = [], []
+    for record in records:
+        try:
+            values.append(read(record))
+        except ValueError as error:
+            faults.append(f"{record.where}: {error}")
+    if faults:
+        raise ValueError("; ".join(some_of(faults, 3)))
+    return values
+
 
 def read_text(path: Path) -> str:
     """The file's text, with every line ending as `\\n`."""
     if path.stat().st_size > _LARGEST_BYTES:
         raise ValueError(f"{path} is larger than {_LARGEST_BYTES // 2**20} MiB")
     raw = path.read_bytes()
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}, is not UTF-8; save the file as UTF-8") from None
@@ -58,8 +83,10 @@ def _objects(path: Path, text: str) -> list[Record]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno}, is not JSON: {error.msg}") from None
+        except (RecursionError, ValueError):
+            raise ValueError(f"{path} is nested too deeply, or has an endless number") from None
         for entry in value if isinstance(value, list) else [value]:
-            pairs = entry.items() if isinstance(entry, dict) else ()
+            pairs = entry.items() if isinstance(entry, dict) else [(TEXT_ALONE, entry)]
             where = f"{path}, entry {len(records) + 1}"
             records.append(Record(where, {_column(name): field for name, field in pairs}))
     return records
@@ -81,8 +108,9 @@ def _rows(
         if header is None:
             return None
         records, names = [], [*map(_column, header)]
+        named = 1 + max(at for at, name in enumerate(names) if name)
         for row in rows:
-            if any(cell.strip() for cell in row[len(header) :]):
+            if any(cell.strip() for cell in row[named:]):
                 raise csv.Error("more cells than the header has; quote the caption")
             if row != header and any(cell.strip() for cell in row):
                 records.append(Record(where(), dict(zip(names, row, strict=False))))

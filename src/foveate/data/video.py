@@ -7,15 +7,23 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from foveate.data import pictures
+from foveate.data.pictures import LARGEST_SIDE
 from foveate.files import replacing
 
 if TYPE_CHECKING:
     import av  # loaded only for files, so that making videos does not need it
 
-LARGEST_SIDE = 8192
+READER = 2
+"""Rises when a file may come out otherwise than before, so that cached latents are made again."""
+
+# FFmpeg's numbers for a colour matrix and for transfer functions.
+_BT709, _UNTAGGED, _HDR = 1, 2, (16, 18)
 
 
 class Facts(NamedTuple):
@@ -35,7 +43,7 @@ def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator["av.Vide
         raise ValueError("it is not a file")
     try:
         # Opened here so that FFmpeg never takes a name from a manifest for a URL.
-        with path.open("rb") as file, av.open(file, mode="r") as container:
+        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             stream = container.streams.video[0]
@@ -43,6 +51,8 @@ def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator["av.Vide
                 raise ValueError("its codec is unknown")
             if max(stream.codec_context.width, stream.codec_context.height) > LARGEST_SIDE:
                 raise ValueError(f"a side is longer than {LARGEST_SIDE} pixels")
+            if stream.codec_context.color_trc in _HDR:
+                raise ValueError("it is HDR; convert it to SDR first")
             frames: Any = container.decode(stream)
             if fps is not None:
                 frames = _resampled(frames, float(stream.average_rate or fps), fps)
@@ -78,6 +88,8 @@ def _turns(frame: "av.VideoFrame") -> int:
 
 def inspect_video(path: Path, most: int, fps: float | None = None) -> Facts:
     """Decodes up to `most` frames, so that a damaged file shows itself."""
+    if path.suffix.lower() in pictures.SUFFIXES:
+        return Facts(1, *pictures.read_picture(path).size[::-1])
     with _decoding(path, fps) as (frames, stretch):
         if (frame := next(frames, None)) is None:
             raise ValueError("it has no frames")
@@ -90,12 +102,15 @@ def read_video(
     path: Path, frames: int, height: int, width: int, fps: float | None = None, start: int = 0
 ) -> Tensor:
     """Up to `frames` frames from `start`, upright, scaled to cover the size, cut to its middle."""
+    if path.suffix.lower() in pictures.SUFFIXES:
+        picture = pictures.fitted(pictures.read_picture(path), height, width)
+        return torch.from_numpy(np.array(picture))[None]
     with _decoding(path, fps) as (decoded, stretch):
         wanted = islice(decoded, start, start + frames)
-        pictures = [_fit(frame, stretch, height, width) for frame in wanted]
-    if not pictures:
+        fitted = [_fit(frame, stretch, height, width) for frame in wanted]
+    if not fitted:
         raise ValueError("it has no frames")
-    return torch.stack(pictures)
+    return torch.stack(fitted)
 
 
 def _fit(frame: "av.VideoFrame", stretch: float, height: int, width: int) -> Tensor:
@@ -103,13 +118,30 @@ def _fit(frame: "av.VideoFrame", stretch: float, height: int, width: int) -> Ten
     rows, columns = (width, height) if turns % 2 else (height, width)
     scale = max(rows / frame.height, columns / shown)
     size = max(columns, round(shown * scale)), max(rows, round(frame.height * scale))
-    picture = torch.from_numpy(frame.reformat(*size, "rgb24", interpolation="AREA").to_ndarray())
+    picture = torch.from_numpy(_colours(frame, size))
     top, left = (size[1] - rows) // 2, (size[0] - columns) // 2
-    return picture[top : top + rows, left : left + columns].rot90(turns)
+    picture = picture[top : top + rows, left : left + columns]
+    return (picture.flip(0) if _is_mirrored(frame) else picture).rot90(turns)
+
+
+def _is_mirrored(frame: "av.VideoFrame") -> bool:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False
+    return bool(np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]) < 0)
+
+
+def _colours(frame: "av.VideoFrame", size: tuple[int, int]) -> np.ndarray:
+    """A frame in RGB. Players take one that is untagged and larger than a DVD's for BT.709."""
+    if frame.colorspace == _UNTAGGED and (frame.width >= 1280 or frame.height > 576):
+        frame.colorspace = _BT709
+    if not any(part.is_alpha for part in frame.format.components):
+        return frame.reformat(*size, "rgb24", interpolation="AREA").to_ndarray()
+    whole = pictures.on_white(Image.fromarray(frame.to_ndarray(format="rgba")))
+    return np.array(whole.resize(size, Image.Resampling.BOX))
 
 
 def write_video(path: Path, video: Tensor, fps: float) -> None:
-    """An H.264 mp4 that browsers play."""
+    """An H.264 mp4 that browsers play, tagged as BT.709 in the limited range."""
     import av
 
     with (
@@ -121,6 +153,13 @@ def write_video(path: Path, video: Tensor, fps: float) -> None:
         assert isinstance(stream, av.VideoStream)
         stream.codec_context.height, stream.codec_context.width = video.shape[1:3]
         stream.codec_context.pix_fmt = "yuv420p"
+        context = stream.codec_context
+        context.colorspace = context.color_primaries = context.color_trc = _BT709
+        context.color_range = 1
         for picture in video.cpu().contiguous().numpy():
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+            coded = frame.reformat(
+                format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+            )
+            container.mux(stream.encode(coded))
         container.mux(stream.encode())

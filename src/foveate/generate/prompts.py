@@ -1,33 +1,39 @@
 """Files of prompts, and the names under which VBench looks for their videos."""
 
 import hashlib
-import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 
-from foveate.data.tables import read_text
+from foveate.data import tables
 
+_COLUMNS = "prompt_en", *tables.CAPTION_COLUMNS  # the first is VBench's
 _LONGEST_NAME = 230  # bytes, which leaves room for a number and a draft's prefix
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One to a line, or JSON: a list of texts, or VBench's list of entries with `prompt_en`."""
+    """One to a line, or a table as a manifest is, or a JSON list of texts."""
     if not path.is_file():
         raise FileNotFoundError(f"the file of prompts {path} does not exist")
-    text = read_text(path)
-    found = re.split(r"\r\n|\r|\n", text)
-    if path.suffix.lower() == ".json":
-        try:
-            listed = json.loads(text)
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-        entries = listed if isinstance(listed, list) else [None]
-        found = [entry.get("prompt_en") if isinstance(entry, dict) else entry for entry in entries]
-        if not all(isinstance(prompt, str) for prompt in found):
-            raise ValueError(f"{path} must be a list of prompts, or of entries with prompt_en")
-    if not (prompts := [prompt.strip() for prompt in found if prompt.strip()]):
+    if path.suffix.lower() not in tables.SUFFIXES:
+        prompts = [line.strip() for line in tables.read_text(path).split("\n") if line.strip()]
+    elif (records := tables.read_records(path, _has_prompts)) is None:
+        raise ValueError(f"{path} needs a header row or keys with one of {', '.join(_COLUMNS)}")
+    else:
+        prompts = tables.each_of(records, _prompt_of)
+    if not prompts:
         raise ValueError(f"{path} has no prompts")
     return prompts
+
+
+def _has_prompts(names: Collection[str]) -> bool:
+    return any(name in names for name in _COLUMNS)
+
+
+def _prompt_of(record: tables.Record) -> str:
+    if not isinstance(prompt := record.first(_COLUMNS), str) or not prompt.strip():
+        raise ValueError("a prompt is needed, as text")
+    return prompt.strip()
 
 
 def video_name(prompt: str, sample: int) -> str:

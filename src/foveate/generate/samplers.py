@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from foveate import ranks
-from foveate.data import runs
+from foveate.data import parts, runs
 from foveate.data.encoders import Encoder
+from foveate.data.pictures import fitted, read_picture
 from foveate.devices import best_device, compute_dtype
 from foveate.integrations.apply import attach
 from foveate.ops.dense import fastest_dense
@@ -52,11 +53,9 @@ def _read_image(request: Request) -> Image.Image | None:
     if request.image is None:
         return None
     try:
-        with Image.open(request.image) as file:
-            upright = ImageOps.exif_transpose(file).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
+        return fitted(read_picture(Path(request.image)), request.height, request.width)
+    except ValueError as error:
         raise ValueError(f"the image {request.image} cannot be read: {error}") from None
-    return ImageOps.fit(upright, (request.width, request.height), Image.Resampling.LANCZOS)
 
 
 class Sampler:
@@ -158,6 +157,8 @@ def load_sampler(name: str, *loras: Path, image: bool = False) -> Sampler:
     for lora in loras:
         if not lora.exists():
             raise FileNotFoundError(f"the LoRA {lora} does not exist")
+        parts.check(lora if lora.is_dir() else lora.parent)
+    runs.verify(model)
     encoder = runs.encoder_of(model.pipeline, Path(model.name), image)
     transformers = {
         SLOTS[n]: weights.load_transformer(encoder.spec, *model.place(n + 1), compute_dtype(device))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from foveate.integrations.models import WAN
@@ -73,7 +74,11 @@ def load_lora(pipeline: Any, path: Path, name: str, transformer: int) -> None:
         raise ValueError(f"{path} is a LoRA for a second transformer, and this model has one")
     options |= {"load_into_transformer_2": True} if transformer == 2 else {}
     try:
+        if path.is_file():
+            safe_open(path, "pt")
         pipeline.load_lora_weights(folder, name, **options)
+    except SafetensorError as error:
+        raise ValueError(f"the LoRA {path} is damaged: {error}") from None
     except (RuntimeError, KeyError, ValueError) as error:
         raise ValueError(f"{path} is not a LoRA for this model: {str(error)[:200]}") from None
     if name not in (loaded := list(getattr(getattr(pipeline, slot), "peft_config", ()))):

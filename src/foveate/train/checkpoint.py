@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from foveate import files, ranks
-from foveate.data import runs
+from foveate.data import parts, runs
+from foveate.progress import say
 from foveate.runtime.handle import Handle
 from foveate.train.batches import Cursors
 from foveate.train.step import trainable
@@ -37,6 +38,25 @@ def _all(run: Path) -> list[Path]:
 
 def latest(run: Path) -> Path | None:
     return next(reversed(_all(run)), None)
+
+
+def set_damaged_aside(run: Path) -> None:
+    """Rename the newest checkpoints while they are damaged, if an earlier one is whole."""
+    faults: dict[Path, ValueError] = {}
+    for folder in reversed(_all(run)):
+        try:
+            parts.check(folder)
+        except ValueError as error:
+            faults[folder] = error
+            continue
+        for damaged, fault in faults.items():
+            aside = damaged.with_name(f"damaged-{damaged.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            damaged.rename(aside)
+            say(f"{fault}. That checkpoint is now {aside}, and the run resumes from {folder.name}")
+        return
+    if faults:
+        raise ValueError(f"{next(iter(faults.values()))}, and no earlier checkpoint is whole")
 
 
 def read_progress(folder: Path) -> Progress:
@@ -75,8 +95,8 @@ def save(
     kept: int,
 ) -> None:
     tensors = _tensors(model, optimizer)
-    parts = [x.to_local() if isinstance(x, DTensor) else x for x in tensors.values()]
-    if ranks.tally(not nn.utils.get_total_norm(parts).isfinite())[0]:
+    local = [x.to_local() if isinstance(x, DTensor) else x for x in tensors.values()]
+    if ranks.tally(not nn.utils.get_total_norm(local).isfinite())[0]:
         raise FloatingPointError(
             f"the weights are not finite at step {progress.step}; the last checkpoint is untouched"
         )
@@ -86,8 +106,8 @@ def save(
     def commit() -> None:
         handle.save(draft)
         files.write_json(draft / _PROGRESS, *_FORMAT, progress._asdict())
-        for path in (*draft.glob(_SHARDS), draft):
-            files.flush(path)
+        parts.record(draft)
+        files.settle(draft)
         draft.rename(folder)
         files.flush(folder.parent)
         for old in _all(run)[:-kept]:

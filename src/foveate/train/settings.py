@@ -119,6 +119,7 @@ def new_job(given: Given) -> Job:
             raise ValueError("encoders is for presets; a trained model needs its own")
         if model.recipe is not None and model.recipe.settings.transformer != settings.transformer:
             raise ValueError(f"{name} trained the other transformer; start from its pipeline")
+        runs.verify(model)
         job = Job(settings, model.weights, model.pipeline)
     elif settings.tune != "full":
         raise ValueError(f"tune={settings.tune!r} needs a trained model, and {name} is a preset")
@@ -163,10 +164,13 @@ def _flat(values: Given, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def resumed_job(run: Path, given: Given) -> Job:
     """The run's own settings. What is given must agree with them, or be free to change."""
     recipe = Recipe.load(run)
-    stored = recipe.settings.model_dump()
+    stored, base, pipeline = recipe.settings.model_dump(), recipe.base, recipe.pipeline
     if given.get("model") is not None:
         model = _find(given["model"])
         given = {**given, "model": model if isinstance(model, str) else model.name}
+        moved = base is not None and Path(base).is_absolute() and not Path(base).exists()
+        if moved and isinstance(model, Model):
+            stored["model"], base, pipeline = model.name, model.weights, model.pipeline
     settings = Settings.parse(merged(stored, given))
     for (name, was), (_, now) in zip(_flat(stored), _flat(settings.model_dump()), strict=True):
         if was != now and name not in _FREE_KEYS and name.split(".")[0] not in _FREE:
@@ -174,4 +178,15 @@ def resumed_job(run: Path, given: Given) -> Job:
                 f"{run} was started with {name}={was}, not {now}; repeat its settings or choose "
                 "another folder"
             )
-    return Job(settings, recipe.base, recipe.pipeline)
+    job = Job(settings, base, pipeline)
+    if recipe.base_digest and not Path(str(base)).exists():
+        raise FileNotFoundError(f"{run} needs {base}, which is gone; give its new place as --model")
+    if recipe.base_digest not in (None, base_digest(job)):
+        raise ValueError(f"{base} has changed since {run} began from it, so that cannot resume")
+    return job
+
+
+def base_digest(job: Job) -> str | None:
+    """As in `Recipe`."""
+    needed = job.base is not None and job.settings.tune != "full"
+    return runs.identity_of(*job.start()) if needed else None

@@ -18,7 +18,7 @@ from foveate.ops.backends import resolve
 from foveate.progress import say
 from foveate.train import checkpoint, corpus, weights
 from foveate.train.loop import Attach, Loop
-from foveate.train.settings import Given, Job, new_job, resumed_job
+from foveate.train.settings import Given, Job, base_digest, new_job, resumed_job
 
 _LOCK = ".lock"
 
@@ -33,6 +33,7 @@ def train(source: Path, run: Path, given: Given, attach: Attach | None = None) -
         group = ranks.neighbours(job.settings.context, job.settings.timeout)
         attach = attach or functools.partial(apply, group=group)
         with _held(run):
+            ranks.first(lambda: checkpoint.set_damaged_aside(run))
             job, last = _job(run, given), checkpoint.latest(run)  # it may have moved on meanwhile
             if last is not None:
                 done, steps = checkpoint.read_progress(last).step, job.settings.steps
@@ -40,7 +41,12 @@ def train(source: Path, run: Path, given: Given, attach: Attach | None = None) -
                     raise ValueError(f"{run} has taken {done} steps already, more than {steps}")
                 say(f"{run} is at step {done} of {steps}")
             found = corpus.prepare(clips, run, job, resumed=last is not None)
-            recipe = Recipe(**job._asdict(), video=found.main_bucket, prompts=found.prompts)
+            recipe = Recipe(
+                **job._asdict(),
+                video=found.main_bucket,
+                prompts=found.prompts,
+                base_digest=base_digest(job),
+            )
             loop = Loop(run, recipe, found, weights.build(job, found, device), attach)
             ranks.first(lambda: recipe.save(run))
             loop.finish()

@@ -1,6 +1,7 @@
 """The model that a job trains: built or loaded, sharded, and written out for diffusers."""
 
 import dataclasses
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from foveate import ranks
-from foveate.data import runs
+from foveate.data import parts, runs
 from foveate.data.cache import load
 from foveate.data.runs import Lora, Settings
 from foveate.devices import compute_dtype
-from foveate.files import replacing
+from foveate.files import partial_name, settle
 from foveate.pipelines import weights as files
 from foveate.pipelines.spec import SLOTS, PipelineSpec
 from foveate.policy.config import is_dense
@@ -90,15 +91,23 @@ def export(run: Path, model: Any, handle: Handle, spec: PipelineSpec, settings: 
         if settings.tune == "predictors":
             # The model was not trained sparse, so it gets the defaults' protection.
             config = dataclasses.replace(config, dispatch="auto", keep=None, mass=None)
-        if not is_dense(config):
-            prefix = f"{SLOTS[1]}." * (settings.transformer == 2)
-            state = {prefix * (n != "version") + n: x for n, x in handle.state_dict().items()}
-            stored.write(run, config, state)
-        if settings.tune == "full":
-            with replacing(run / runs.TRANSFORMER) as draft:
-                files.save_transformer(spec, model, weights, draft)
-        elif settings.tune == "lora":
-            with replacing(run / runs.LORA) as draft:
-                files.save_lora(spec, model, weights, draft)
+        with tempfile.TemporaryDirectory(prefix=partial_name(""), dir=run) as workshop:
+            (draft := Path(workshop) / "new").mkdir()
+            if not is_dense(config):
+                prefix = f"{SLOTS[1]}." * (settings.transformer == 2)
+                state = {prefix * (n != "version") + n: x for n, x in handle.state_dict().items()}
+                stored.write(draft, config, state)
+            if settings.tune == "full":
+                files.save_transformer(spec, model, weights, draft / runs.TRANSFORMER)
+            elif settings.tune == "lora":
+                files.save_lora(spec, model, weights, draft / runs.LORA)
+            parts.record(draft)
+            settle(draft)
+            # A run without its trained part counts as unfinished. That part leaves first and comes
+            # last, so a kill never leaves it beside another step's predictors.
+            if (run / (trained := runs.TRAINED[settings.tune])).exists():
+                (run / trained).rename(Path(workshop) / trained)
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == trained):
+                path.replace(run / path.name)
 
     ranks.first(write)
