@@ -234,6 +234,7 @@ def at_level(name, inputs, level):
     """`inputs`, with every timestep at another noise level."""
     if name == "MiniMaxH3":
         return inputs | {"timestep": 1 - (1 - inputs["timestep"]) * 2 * level}
+    level = 1 - level if name == "Mochi" else level
     return inputs | {key: x * 2 * level for key, x in inputs.items() if "timestep" in key}
 
 

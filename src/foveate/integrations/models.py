@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from foveate.integrations import dividing
 from foveate.integrations.dividing import Cut, Divide
-from foveate.integrations.spec import Arguments, ModelSpec, self_attentions
+from foveate.integrations.spec import TIMESTEPS, Arguments, ModelSpec, self_attentions
 from foveate.ops.order import Grid
 
 
@@ -171,7 +171,12 @@ _ALL = (
         noise=_minimax_noise,
         moving=(*_WITH_AUDIO, "timestep_indices"),
     ),
-    KnownModel(name="MochiTransformer3DModel", video="first", unbatched=True),
+    KnownModel(
+        name="MochiTransformer3DModel",
+        video="first",
+        noise=lambda _, given: 1 - float(given["timestep"].min()) / TIMESTEPS,  # it counts up
+        unbatched=True,
+    ),
     KnownModel(name="MotifVideoTransformer3DModel", video="first"),
     KnownModel(name="PAN2Transformer3DModel", video="first"),
     KnownModel(name="SkyReelsV2Transformer3DModel"),

@@ -29,6 +29,7 @@ def schedule_of(scheduler: SchedulerMixin | None, steps: int | None) -> Schedule
     given = levels = timesteps.cpu().double() / TIMESTEPS
     sigmas = getattr(scheduler, "sigmas", None)
     sigmas = torch.as_tensor(() if sigmas is None else sigmas[: len(given)]).cpu().double()
+    sigmas = 1 - sigmas if scheduler.config.get("invert_sigmas") else sigmas
     flows = "flow" in scheduler.config.get("prediction_type", "flow")
     if not flows and hasattr(scheduler, "alphas_cumprod"):
         # Diffusion mixes video and noise by other weights, whose ratio gives the level.
