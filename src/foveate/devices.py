@@ -30,14 +30,14 @@ def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device
     return torch.tensor(values, dtype=dtype, device=device)
 
 
-@functools.cache
 def capacity(device: torch.device) -> tuple[float | None, float | None]:
-    """A GPU's rough FLOP/s in dense attention, and its bytes. Neither is timed."""
+    """A GPU's rough FLOP/s in dense attention, and the bytes that this process may use."""
     if device.type != "cuda":
         return None, None
     card = torch.cuda.get_device_properties(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device)
     each = 4.3e12 if card.major in (9, 10) else 1.6e12
-    return each * card.multi_processor_count, card.total_memory
+    return each * card.multi_processor_count, card.total_memory * allowed
 
 
 def device_name(device: torch.device) -> str:

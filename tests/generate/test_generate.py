@@ -10,7 +10,7 @@ from foveate import Config
 from foveate.data.video import read_video
 from foveate.generate.compare import compare_subject
 from foveate.generate.fidelity import psnr, ssim
-from foveate.generate.samplers import load_sampler
+from foveate.generate.loading import load_sampler
 from foveate.generate.subjects import of_sampler
 from foveate.runtime.runner import Variant
 from tests.jobs import SETTINGS

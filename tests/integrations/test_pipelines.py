@@ -14,12 +14,15 @@ TEXTS = {"prompt_embeds": zoo.noise(1, 5, 16), "negative_prompt_embeds": zoo.noi
 MASKS = {f"{which}prompt_attention_mask": zoo.words()[:1] for which in ("", "negative_")}
 
 
-def around(kind, name, scheduler, **others):
-    model, parts = zoo.build(name)[0], {"vae": None, "text_encoder": None, "tokenizer": None}
+def around(kind, name, scheduler, **changes):
+    model, parts = (
+        zoo.build(name, **changes)[0],
+        {"vae": None, "text_encoder": None, "tokenizer": None},
+    )
     for key, weight in model.named_parameters():
         if "time" in key and "linear_1.weight" in key:  # as smooth in time as a trained model
             weight.data *= 0.02
-    return kind(**parts | others, transformer=model, scheduler=scheduler)
+    return kind(**parts, transformer=model, scheduler=scheduler)
 
 
 def mochi():
@@ -41,7 +44,14 @@ def skyreels():
 
 
 def allegro():
-    pipe = around(diffusers.AllegroPipeline, "Allegro", diffusers.EulerDiscreteScheduler())
+    # Read as noise, an untrained model's output would make the latents grow without bound.
+    pipe = around(
+        diffusers.AllegroPipeline,
+        "Allegro",
+        diffusers.EulerDiscreteScheduler(prediction_type="v_prediction"),
+        attention_head_dim=48,
+        cross_attention_dim=96,
+    )
     return pipe, {
         **TEXTS,
         **MASKS,

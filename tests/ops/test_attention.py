@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import foveate
+from foveate.ops.backends import resolve
 from tests import oracle
 from tests.oracle import DEVICE, HALVES, KERNELS
 
@@ -188,3 +189,10 @@ def test_without_triton_auto_says_so_and_a_named_backend_says_what_to_install():
     )
     assert "sum 32" in said and "fell back to its slow PyTorch reference" in said
     assert "ImportError: backend='triton' cannot run: Triton is not installed (pip install" in said
+
+
+def test_rocm_is_not_taken_for_hopper(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.warns(UserWarning, match="only forecasts: the kernels do not run on ROCm"):
+        found = resolve.__wrapped__("auto", torch.device("cuda"), torch.bfloat16, 128, True)
+    assert found == "reference"

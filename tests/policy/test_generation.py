@@ -16,7 +16,7 @@ from foveate.policy.forecasts import Forecasts
 from foveate.policy.generation import History
 from foveate.policy.noise import Schedule, distance
 from foveate.policy.plans import Learnt, Rules, Setup, StepInfo
-from foveate.policy.storage import Needs, Room, Storage, plan_storage
+from foveate.policy.storage import Needs, Room, Storage, Taken, plan_storage, room_for
 
 WAN = Shape(3, 12, 128, 46e6, 1, 32_760, 0, 2)
 H100 = Device("hopper", 5.7e14, 80 * 2**30)
@@ -161,3 +161,11 @@ def test_wan_14b_at_720p_has_a_cache_for_every_block_on_an_80_gb_card():
 def test_where_sparse_attention_cannot_gain(shape, device, why):
     found = costs.estimate(shape, device).obstacle
     assert found is None if why is None else why in found
+
+
+def test_the_default_budget_leaves_room_for_other_models_and_activations():
+    card, wan = H100._replace(memory=24 * 2**30), Taken(2.8e9)
+    alone, beside = (room_for(Config(), card, WAN, x).device for x in (wan, Taken(2.8e9, 18e9)))
+    assert alone == pytest.approx(0.4 * (card.memory - 2.8e9))
+    assert 0 < beside < card.memory - 2.8e9 - 18e9 - 16 * WAN.tokens * 1536 * 2
+    assert room_for(Config(), card, WAN, Taken(2.8e9, 22e9)) == (0, 0)

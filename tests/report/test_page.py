@@ -7,7 +7,7 @@ import pytest
 
 from foveate import Config
 from foveate.generate.compare import compare_subject
-from foveate.generate.samplers import load_sampler
+from foveate.generate.loading import load_sampler
 from foveate.generate.subjects import of_sampler
 from foveate.report.charts import first_sparse
 from foveate.runtime.runner import Variant

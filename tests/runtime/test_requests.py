@@ -5,6 +5,7 @@ import gc
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import diffusers
 import pytest
@@ -347,3 +348,24 @@ def test_the_report_opens_with_the_last_request_and_shows_what_ran():
     )
     handle.reset_report()
     assert handle.report().request is None and "no attention has run" in str(handle.report())
+
+
+@pytest.mark.parametrize("branch", [0, 1])
+def test_when_memory_runs_out_the_cache_is_dropped_and_the_request_goes_on(branch):
+    pipe, calls = wans.smooth_pipeline(), itertools.count()
+    want = wans.sample(pipe, steps=20)
+
+    def crowded(*_):
+        if next(calls) % 2 == branch and held_bytes():
+            raise torch.OutOfMemoryError
+
+    pipe.transformer.blocks[1].register_forward_hook(crowded)
+    with foveate.apply(pipe, **ALL) as handle:
+        assert oracle.error(wans.sample(pipe, steps=20), want) < 0.1
+    report = handle.report()
+    assert "memory ran out" in report.cache and report.blocks[0].dense_calls["memory ran out"]
+    assert report.request.forecast_steps and len(report.request.schedule) == 20
+
+    pipe.transformer.blocks[0].register_forward_hook(mock.Mock(side_effect=torch.OutOfMemoryError))
+    with foveate.apply(pipe, **ALL), pytest.raises(torch.OutOfMemoryError):
+        wans.sample(pipe)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import foveate
 from foveate import files
 from foveate.data import runs
-from foveate.generate.samplers import load_sampler
+from foveate.generate.loading import load_sampler
 from foveate.train import checkpoint
 from foveate.train.trainer import train
 from tests import wans

@@ -6,7 +6,7 @@ import torch
 from diffusers import WanPipeline
 
 from foveate.data.encoders import Pretrained
-from foveate.generate.samplers import load_sampler
+from foveate.generate.loading import load_sampler
 from foveate.pipelines.spec import Example
 from foveate.train.settings import merged
 from foveate.train.trainer import train

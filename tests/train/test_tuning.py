@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from foveate.data import runs
 from foveate.data.encoders import Pretrained
-from foveate.generate.samplers import load_sampler
+from foveate.generate.loading import load_sampler
 from foveate.pipelines import spec_for
 from foveate.pipelines.spec import Example
 from foveate.train import checkpoint

@@ -16,7 +16,7 @@ from foveate.data.manifest import read_manifest
 from foveate.data.video import read_video, write_video
 from foveate.devices import best_device, device_name
 from foveate.files import read_json, write_json
-from foveate.generate.samplers import load_sampler
+from foveate.generate.loading import load_sampler
 from foveate.progress import bar, say
 from foveate.train import corpus, review
 from foveate.train.metrics import read_metrics

@@ -37,7 +37,7 @@ def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) ->
 
 
 def _from_model(name: str, prompts: Sequence[str], video: Mapping[str, Any]) -> Subject:
-    from foveate.generate.samplers import load_sampler
+    from foveate.generate.loading import load_sampler
 
     sampler = load_sampler(name, image="image" in video)
     if not (numbered := list(enumerate(prompts or sampler.prompts[:4]))):

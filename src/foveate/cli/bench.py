@@ -76,7 +76,7 @@ def bench(
     else:
         sampler = None
         if model is not None:
-            from foveate.generate.samplers import load_sampler
+            from foveate.generate.loading import load_sampler
 
             sampler = load_sampler(model)
         on_gpu = best_device().type == "cuda"

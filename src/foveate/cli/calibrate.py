@@ -8,7 +8,7 @@ from foveate.cli import options
 _SETTINGS = {name: flag for name, flag in options.SAMPLING.items() if name != "tolerance"}
 
 
-@options.grouped(video=options.VIDEO, attention=_SETTINGS)
+@options.grouped(loading=options.LOADING, video=options.VIDEO, attention=_SETTINGS)
 def calibrate(
     model: options.Model,
     target: Annotated[
@@ -27,6 +27,7 @@ def calibrate(
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
     *,
+    loading: options.Flags,
     video: options.Flags,
     attention: options.Flags,
 ) -> None:
@@ -36,14 +37,14 @@ def calibrate(
     from foveate import ranks
     from foveate.files import check_writable
     from foveate.generate.calibrate import calibrate_subject, check_request
-    from foveate.generate.samplers import load_sampler
+    from foveate.generate.loading import load_sampler
     from foveate.generate.subjects import of_sampler
     from foveate.policy.config import changed
 
     check_request(len(prompt or options.PROMPTS), target)
     with ranks.launched(timeout):
         ranks.first(lambda: check_writable(out.parent))
-        sampler = load_sampler(model, *lora or (), image="image" in video)
+        sampler = load_sampler(model, *lora or (), image="image" in video, **loading)
         texts = enumerate(prompt or [*sampler.prompts, *options.PROMPTS][:3], seed)
         requests = [sampler.request(prompt=text, seed=number, **video) for number, text in texts]
         config = changed(sampler.attention, **attention)

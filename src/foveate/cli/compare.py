@@ -8,7 +8,7 @@ from foveate.cli.tables import print_table
 from foveate.progress import is_speaker
 
 
-@options.grouped(video=options.VIDEO, attention=options.SAMPLING)
+@options.grouped(loading=options.LOADING, video=options.VIDEO, attention=options.SAMPLING)
 def compare(
     model: options.Model,
     prompt: Annotated[
@@ -24,6 +24,7 @@ def compare(
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
     *,
+    loading: options.Flags,
     video: options.Flags,
     attention: options.Flags,
 ) -> None:
@@ -33,12 +34,12 @@ def compare(
     texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
     from foveate import ranks
     from foveate.generate import compare as job
-    from foveate.generate.samplers import load_sampler
+    from foveate.generate.loading import load_sampler
     from foveate.generate.subjects import of_sampler
     from foveate.integrations.apply import calibrated
 
     with ranks.launched(timeout):
-        sampler = load_sampler(model, *lora or (), image="image" in video)
+        sampler = load_sampler(model, *lora or (), image="image" in video, **loading)
         texts = texts or list(sampler.prompts[:6]) or [options.PROMPTS[0]]
         requests = [
             sampler.request(prompt=text, seed=seed + index, **video)

@@ -37,6 +37,10 @@ def _data(help: str) -> Any:
     return Option(help=help, rich_help_panel="Data (by default, the model's own)")
 
 
+def _model(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Model")
+
+
 def _video(help: str) -> Any:
     return Option(help=help, rich_help_panel="Video (by default, the model's own)")
 
@@ -51,7 +55,11 @@ Start = Annotated[
 ]
 Toml = Annotated[Path | None, Option(help="A TOML file of settings, which flags override.")]
 Lora = Annotated[
-    list[Path] | None, Option(help="A run, a folder or a .safetensors file; may be repeated.")
+    list[str] | None,
+    _model(
+        "A run, a folder or a .safetensors file; may be repeated. Add :0.8 for a strength, and "
+        ":high, :low or :both for Wan 2.2's transformers."
+    ),
 ]
 Model = Annotated[str, Argument(help="A run, a diffusers folder or a hub id.")]
 Calibration = Annotated[Path | None, _attention(help="A file from `foveate calibrate`.")]
@@ -100,6 +108,25 @@ VIDEO = {
     "width": Annotated[int | None, _video("In pixels.")],
     "steps": Annotated[int | None, _video("Denoising steps.")],
     "guidance": Annotated[float | None, _video("Guidance scale; 1 turns it off.")],
+    "guidance_2": Annotated[float | None, _video("The same for Wan 2.2's second transformer.")],
+}
+LOADING = {
+    "transformer_file": Annotated[
+        list[Path] | None,
+        _model("Its weights as one .safetensors or .gguf file; twice for Wan 2.2."),
+    ],
+    "fp8": Annotated[
+        bool | None, _model("Store the weights in 8 bits, at half the size.", "--fp8")
+    ],
+    "scheduler": Annotated[
+        str | None, _model("A class of diffusers, in place of the model's own.")
+    ],
+    "shift": Annotated[float | None, _model("Larger spends more steps at high noise.")],
+    "attention_backend": Annotated[
+        str | None, _model("diffusers' kernel for dense attention, such as sage.")
+    ],
+    "compile": Annotated[bool | None, _model("Compile the blocks first.", "--compile")],
+    "fps": Annotated[float | None, _video("The frame rate of the file.")],
 }
 Flags = dict[str, Any]
 _Command = Callable[..., None]

@@ -13,6 +13,7 @@ from foveate.data import codec, text
 from foveate.devices import best_device, compute_dtype
 from foveate.pipelines import spec_for
 from foveate.pipelines.spec import PATCH, PipelineSpec, Tensors
+from foveate.progress import say
 
 _MOST_POSITIONS = 1024
 
@@ -65,6 +66,9 @@ class Encoder(ABC):
     @torch.no_grad()
     def conditions(self, video: Tensor) -> Tensors:
         return self.spec.conditions(self, video)
+
+    def rest(self) -> None:  # noqa: B027
+        """Move what encodes text off the card."""
 
     def release(self) -> None:  # noqa: B027
         """Give back the memory of any weights. They load again when needed."""
@@ -120,8 +124,12 @@ class Pretrained(Encoder):
             pipeline = self.spec.load_pipeline(names, compute_dtype(self.device))
             if absent := [name for name in names if getattr(pipeline, name) is None]:
                 raise ValueError(f"{self.name} has no {absent[0]}")
-            self._parts[names] = pipeline.to(self.device)
-        return self._parts[names]
+            self._parts[names] = pipeline
+        return self._parts[names].to(self.device)
+
+    def rest(self) -> None:
+        for pipeline in self._parts.values():
+            pipeline.to("cpu", silence_dtype_warnings=True)
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
@@ -129,7 +137,16 @@ class Pretrained(Encoder):
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        pixels = self.spec.decode(self.vae, latents)
+        try:
+            pixels = self.spec.decode(self.vae, latents)
+        except torch.OutOfMemoryError:
+            if self.vae.use_tiling:
+                raise
+            pixels = None
+        if pixels is None:  # outside the handler, whose traceback holds the memory
+            say("The video does not fit on the card whole, so it is decoded in tiles")
+            self.vae.enable_tiling()
+            pixels = self.spec.decode(self.vae, latents)
         if not pixels.isfinite().all():
             raise FloatingPointError("the VAE gave values that are not finite")
         return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,13 @@ from PIL import Image
 from torch import Tensor
 
 from foveate import ranks
-from foveate.data import parts, runs
+from foveate.data import runs
 from foveate.data.encoders import Encoder
 from foveate.data.pictures import fitted, read_picture
-from foveate.devices import best_device, compute_dtype
+from foveate.devices import best_device
 from foveate.integrations.apply import attach
 from foveate.ops.dense import fastest_dense
-from foveate.pipelines import weights
-from foveate.pipelines.spec import SLOTS, Sampling, Tensors
+from foveate.pipelines.spec import Sampling, Tensors
 from foveate.policy.config import Config, is_dense
 from foveate.progress import bar
 from foveate.runtime import stored
@@ -39,6 +38,7 @@ class Request:
     width: int
     steps: int
     guidance: float
+    guidance_2: float | None = None
     seed: int = 0
 
 
@@ -70,16 +70,21 @@ class Sampler:
         self, transformers: Mapping[str, Any], encoder: Encoder, recipe: runs.Recipe | None
     ) -> None:
         self.device, self.encoder, spec = best_device(), encoder, encoder.spec
-        self.pipeline = spec.denoiser(transformers, compute_dtype(self.device))
+        self.pipeline = spec.denoiser(transformers, spec.dtype(self.device))
         self.pipeline.set_progress_bar_config(disable=True)
         self.embed: Callable[[str], Tensors] = functools.lru_cache(4)(encoder.embed)
         self.saved: list[Path] = []
-        size = spec.usual_video() if recipe is None else recipe.video
-        steps, guidance = (40, 2.0) if spec.name is None else spec.SAMPLING
+        usual = spec.usual()._replace(steps=40, guidance=2.0) if spec.name is None else spec.usual()
+        frames, height, width = usual.video if recipe is None else recipe.video
         self.defaults = Request(
-            frames=size[0], height=size[1], width=size[2], steps=steps, guidance=guidance
+            frames=frames,
+            height=height,
+            width=width,
+            steps=usual.steps,
+            guidance=usual.guidance,
+            guidance_2=usual.guidance_2,
         )
-        self.fps = (recipe and recipe.settings.data.fps) or spec.FPS
+        self.fps = (recipe and recipe.settings.data.fps) or usual.fps
         self.prompts = recipe.prompts if recipe else ()
 
     @property
@@ -98,7 +103,11 @@ class Sampler:
     def request(self, **given: Any) -> Request:
         """The defaults, with whatever is given and not None. Sizes are checked."""
         given = {name: value for name, value in given.items() if value is not None}
+        if "guidance" in given:
+            given.setdefault("guidance_2", None)  # which follows the first
         request, spec = dataclasses.replace(self.defaults, **given), self.encoder.spec
+        if request.guidance_2 is not None and spec.boundary is None:
+            raise ValueError("--guidance-2 is for Wan 2.2's second transformer; this model has one")
         for name in ("frames", "height", "width", "steps"):
             if getattr(request, name) < 1:
                 raise ValueError(f"{name} must be at least 1, not {getattr(request, name)}")
@@ -116,12 +125,23 @@ class Sampler:
             raise ValueError("this model makes a video from an image; give --image")
         return request
 
+    def prepare(self, request: Request) -> None:
+        """Encode its prompts, which are kept, and move the text encoder off the card."""
+        for caption in (request.prompt, request.negative_prompt):
+            self.embed(caption)
+        self.encoder.rest()
+
     def denoise(self, request: Request, title: str | None = "Generating") -> Tensor:
-        size, dtype = (request.frames, request.height, request.width), compute_dtype(self.device)
+        self.prepare(request)
+        size, dtype = (
+            (request.frames, request.height, request.width),
+            self.encoder.spec.dtype(self.device),
+        )
         text, negative = (
             {name: x[None].to(self.device, dtype) for name, x in self.embed(caption).items()}
             for caption in (request.prompt, request.negative_prompt)
         )
+        second = {} if request.guidance_2 is None else {"guidance_scale_2": request.guidance_2}
         generator, shape = torch.Generator().manual_seed(request.seed), self.encoder.latents.shape
         with bar(title, request.steps) as advance, fastest_dense():
 
@@ -137,6 +157,7 @@ class Sampler:
                 guidance_scale=request.guidance,
                 callback_on_step_end=count_step,
                 output_type="latent",
+                **second,
             )
         if not latents.isfinite().all():
             raise FloatingPointError("the model gave values that are not finite")
@@ -149,29 +170,3 @@ class Sampler:
 
     def __call__(self, request: Request, title: str = "Generating") -> Tensor:
         return self.decode(self.denoise(request, title), request)
-
-
-def load_sampler(name: str, *loras: Path, image: bool = False) -> Sampler:
-    """`name` is a run, a diffusers folder or a hub id. A LoRA is a run, a folder or a file."""
-    model, device = runs.find_model(name), best_device()
-    for lora in loras:
-        if not lora.exists():
-            raise FileNotFoundError(f"the LoRA {lora} does not exist")
-        parts.check(lora if lora.is_dir() else lora.parent)
-    runs.verify(model)
-    encoder = runs.encoder_of(model.pipeline, Path(model.name), image)
-    transformers = {
-        SLOTS[n]: weights.load_transformer(encoder.spec, *model.place(n + 1), compute_dtype(device))
-        for n in range(1 if encoder.spec.boundary is None else 2)
-    }
-    sampler = Sampler(transformers, encoder, model.recipe)
-    folders: Sequence[Path] = [Path(model.name)]
-    for number, path in enumerate(filter(None, (model.lora, *loras))):
-        folders = [*folders, folder := path if path.is_dir() else path.parent]
-        trained = runs.Recipe.load(folder).settings if (folder / runs.RECIPE).is_file() else None
-        weights.load_lora(
-            sampler.pipeline, path, f"lora{number}", trained.transformer if trained else 1
-        )
-    sampler.pipeline.to(device)
-    sampler.saved = [folder for folder in folders if (folder / stored.NAME).is_file()]
-    return sampler

@@ -63,12 +63,13 @@ def of_sampler(sampler: "Sampler", requests: Sequence["Request"]) -> Subject:
         def denoise(steps: int | None) -> Tensor:
             return sampler.denoise(dataclasses.replace(request, steps=steps or request.steps), None)
 
-        def prepare() -> None:
-            for caption in (request.prompt, request.negative_prompt):
-                sampler.embed(caption)  # which keeps it
-
         decode = functools.partial(sampler.decode, request=request)
-        return Case(dataclasses.asdict(request), denoise, decode, prepare)
+        return Case(
+            dataclasses.asdict(request),
+            denoise,
+            decode,
+            functools.partial(sampler.prepare, request),
+        )
 
     cases = [*map(case, requests)]
     return Subject(sampler.pipeline, cases, sampler.accelerated, sampler.attention, sampler.fps)

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import nn
 
 from foveate.integrations.spec import ModelSpec
 from foveate.integrations.video_attention import VideoAttention
 from foveate.policy.config import Config, changed
+from foveate.policy.storage import Taken
 from foveate.runtime.calibration import Calibration, load
 from foveate.runtime.handle import Handle
 from foveate.runtime.runner import Runner, Variant
@@ -97,9 +98,16 @@ def attach(
         for prefix, part in transformers_of(model).items()
     }
     modules = [each.module for each in found.values()]
+    # Weakly, so that a pipeline's other models can be freed while its transformer is attached.
+    parts = () if isinstance(model, nn.Module) else vars(model).values()
+    others = WeakSet(x for x in parts if isinstance(x, nn.Module) and _unwrapped(x) not in modules)
     weights = sum(w.numel() * w.itemsize for module in modules for w in module.parameters())
+
+    def taken() -> Taken:
+        return Taken(weights, sum(w.nbytes for x in others for w in x.parameters() if w.is_cuda))
+
     models = {prefix: each.model for prefix, each in found.items()}
-    handle = Handle(config, variant or Variant(), models, weights, group)
+    handle = Handle(config, variant or Variant(), models, taken, group)
     for folder in folders:
         handle._load_stored(folder)
     for part in (each for module in modules for each in module.modules()):

@@ -128,9 +128,16 @@ class Transformer:
             return model(*args, **kwargs)  # which says what is wrong with the arguments
         with ExitStack() as undo:
             (turn, call, own), output = self._begin(runner, given, undo), None
-            if turn.running is not None:
-                output = model(*args, **kwargs) if own is None else model(**own)
-        return _finish(runner, turn, call, output)
+            try:
+                if turn.running is not None:
+                    output = model(*args, **kwargs) if own is None else model(**own)
+            except torch.OutOfMemoryError:
+                if not runner.give_up_cache(turn):
+                    raise
+            else:
+                undo.close()
+                return _finish(runner, turn, call, output)
+        return self._run(runner, model, args, kwargs)  # now that the traceback holds no tensors
 
     @torch.compiler.disable
     def _named(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments | None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 import warnings
 
 import torch
@@ -16,8 +17,13 @@ def check_backend(backend: str) -> None:
 
 
 @functools.cache
-def resolve(backend: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
-    """The backend that will run. A named one that cannot is an error; `auto` warns instead."""
+def resolve(
+    backend: str, device: torch.device, dtype: torch.dtype, head_dim: int, optional: bool = False
+) -> str:
+    """The backend that will run. A named one that cannot is an error; `auto` warns instead.
+
+    `optional` says that the caller stays dense on a GPU where this gives the reference.
+    """
     if backend == "reference":
         return backend
     obstacle = _triton_obstacle(device, dtype, head_dim)
@@ -29,7 +35,9 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype, head_dim: in
             raise kind(f"backend={backend!r} cannot run: {cause}")
         return backend
 
-    if isinstance(obstacle, ImportError) or (obstacle is not None and device.type == "cuda"):
+    if obstacle is not None and optional and device.type == "cuda":
+        warnings.warn(f"Foveate keeps attention dense and only forecasts: {obstacle}", stacklevel=2)
+    elif isinstance(obstacle, ImportError) or (obstacle is not None and device.type == "cuda"):
         warnings.warn(f"Foveate fell back to its slow PyTorch reference: {obstacle}", stacklevel=2)
     if obstacle is not None or device.type != "cuda":
         return "reference"
@@ -40,10 +48,13 @@ def resolve(backend: str, device: torch.device, dtype: torch.dtype, head_dim: in
 
 
 def _triton_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
+    if device.type == "cuda" and torch.version.hip:
+        return ValueError("the kernels do not run on ROCm")
     try:
         triton = importlib.import_module("triton")
     except ImportError:
-        return ImportError("Triton is not installed (pip install 'triton>=3.6')")
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        return ImportError(f"Triton is not installed (pip install '{package}>=3.6')")
     if triton.knobs.runtime.interpret:
         if dtype == torch.bfloat16:
             return TypeError("Triton's interpreter multiplies bfloat16 wrongly; use float16")

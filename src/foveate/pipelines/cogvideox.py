@@ -11,15 +11,13 @@ from torch.nn.functional import mse_loss
 
 from foveate.integrations.models import COGVIDEOX
 from foveate.integrations.spec import TIMESTEPS
-from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors
+from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors, Usual
 
 
 class CogVideoXSpec(PipelineSpec):
     MODEL = COGVIDEOX
     PIPELINE = "CogVideoXPipeline"
     VAE = AutoencoderKLCogVideoX
-    FPS = 8
-    SAMPLING = 50, 6.0
     # Its VAE gives back other lengths than it was given, unless they are 8n + 1.
     LENGTHS = 9, 17, 33, 49
     SIZES = ((480, 720),)
@@ -37,10 +35,20 @@ class CogVideoXSpec(PipelineSpec):
         in_space = 2 ** (len(config["block_out_channels"]) - 1)
         return config["latent_channels"], int(config["temporal_compression_ratio"]), in_space
 
-    def usual_video(self) -> tuple[int, int, int]:
+    def usual(self) -> Usual:
         config, in_space = self._transformer_config, self.latent_space()[2]
         sides = config["sample_height"] * in_space, config["sample_width"] * in_space
-        return config["sample_frames"], *sides
+        if not config.get("patch_size_t"):
+            return Usual((config["sample_frames"], *sides), 8, 50, 6.0)
+        # Version 1.5's sample size is the most that its positions reach.
+        return Usual(
+            (config["sample_frames"], min(sides[0], 768), min(sides[1], 1360)), 16, 50, 6.0
+        )
+
+    def dtype(self, device: torch.device) -> torch.dtype:
+        """The 2B model, which has no rotary positions, was trained in float16."""
+        is_2b = not self._transformer_config.get("use_rotary_positional_embeddings")
+        return torch.float16 if is_2b and device.type == "cuda" else super().dtype(device)
 
     def load_vae(self) -> Any:
         vae = super().load_vae()

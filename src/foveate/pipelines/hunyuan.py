@@ -9,18 +9,27 @@ from torch.nn.functional import mse_loss
 
 from foveate.integrations.models import HUNYUAN
 from foveate.integrations.spec import TIMESTEPS
-from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors
+from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors, Usual
 
 
 class HunyuanSpec(PipelineSpec):
     MODEL = HUNYUAN
     PIPELINE = "HunyuanVideoPipeline"
     VAE = AutoencoderKLHunyuanVideo
-    VIDEO = 129, 720, 1280
-    FPS = 24
-    SAMPLING = 50, 6.0
     TEXT_PARTS = (*PipelineSpec.TEXT_PARTS, "text_encoder_2", "tokenizer_2")
     TAKES_NEGATIVE = False
+
+    def usual(self) -> Usual:
+        return Usual((129, 720, 1280), 24, 50, 6.0)
+
+    def load_pipeline(self, wanted: tuple[str, ...], dtype: torch.dtype, **given: Any) -> Any:
+        if "tokenizer" in wanted:
+            from transformers import PreTrainedTokenizerFast
+
+            # The class that the checkpoint names would rebuild it as an older Llama's.
+            saved = PreTrainedTokenizerFast.from_pretrained(str(self.name), subfolder="tokenizer")
+            given = {"tokenizer": saved, **given}
+        return super().load_pipeline(wanted, dtype, **given)
 
     def latent_space(self) -> tuple[int, int, int]:
         config = self.vae_config[0]

@@ -13,6 +13,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
+from foveate.devices import compute_dtype
 from foveate.integrations.models import KnownModel
 
 PATCH = 2
@@ -57,13 +58,21 @@ class Sampling(NamedTuple):
         return dict(zip(("num_frames", "height", "width"), self.size, strict=True))
 
 
+class Usual(NamedTuple):
+    """`video` has frames, height and width. `guidance_2` is for a second transformer."""
+
+    video: tuple[int, int, int]
+    fps: int
+    steps: int
+    guidance: float
+    guidance_2: float | None = None
+
+
 class PipelineSpec(ABC):
     """For the pipeline `name`, whose `config` is its model_index.json.
 
     Attributes:
         PIPELINE: its class in diffusers, by name, since importing one loads its text encoders.
-        VIDEO: the usual frames, height and width.
-        SAMPLING: the usual steps and guidance.
         SIZES, LENGTHS: training's buckets. Each size also comes at a half and a quarter.
         TEXT_PARTS: the components that encode a caption.
     """
@@ -71,9 +80,6 @@ class PipelineSpec(ABC):
     MODEL: ClassVar[KnownModel]
     PIPELINE: ClassVar[str]
     VAE: ClassVar[Any]
-    VIDEO: ClassVar[tuple[int, int, int]]
-    FPS: ClassVar[int]
-    SAMPLING: ClassVar[tuple[int, float]]
     SIZES: ClassVar[tuple[tuple[int, int], ...]] = (480, 832), (832, 480), (624, 624)
     LENGTHS: ClassVar[tuple[int, ...]] = 5, 17, 33, 49, 81
     TEXT_PARTS: ClassVar[tuple[str, ...]] = "text_encoder", "tokenizer"
@@ -101,8 +107,13 @@ class PipelineSpec(ABC):
     def lora_targets(self) -> tuple[str, ...]:
         return "to_q", "to_k", "to_v", "to_out.0"
 
-    def usual_video(self) -> tuple[int, int, int]:
-        return self.VIDEO
+    @abstractmethod
+    def usual(self) -> Usual:
+        """How its authors sample it."""
+
+    def dtype(self, device: torch.device) -> torch.dtype:
+        """The precision that it is sampled in."""
+        return compute_dtype(device)
 
     def load_vae(self) -> Any:
         # In 16 bits a VAE loses detail.
@@ -154,7 +165,7 @@ class PipelineSpec(ABC):
     def training_defaults(self) -> dict[str, Any]:
         unit = PATCH * self.latent_space()[2]
         sizes = [[side // n // unit * unit for side in s] for s in self.SIZES for n in (1, 2, 4)]
-        data = {"sizes": sizes, "frames": self.LENGTHS, "fps": self.FPS}
+        data = {"sizes": sizes, "frames": self.LENGTHS, "fps": self.usual().fps}
         return {**self.noise_defaults(), "checkpointing": True, "data": data}
 
     def levels(self, normal: Tensor, shift: float, spread: float, transformer: int = 1) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn.functional import mse_loss, pad
 
 from foveate.integrations.models import WAN
 from foveate.integrations.spec import TIMESTEPS
-from foveate.pipelines.spec import PATCH, Example, PipelineSpec, Sampling, Tensors
+from foveate.pipelines.spec import PATCH, Example, PipelineSpec, Sampling, Tensors, Usual
 
 _TEXT_TOKENS = 512
 
@@ -19,9 +19,13 @@ class WanSpec(PipelineSpec):
     MODEL = WAN
     PIPELINE = "WanPipeline"
     VAE = AutoencoderKLWan
-    VIDEO = 81, 480, 832
-    FPS = 16
-    SAMPLING = 50, 5.0
+
+    def usual(self) -> Usual:
+        if self.config.get("expand_timesteps"):
+            return Usual((121, 704, 1280), 24, 50, 5.0)
+        if self.boundary is None:
+            return Usual((81, 480, 832), 16, 50, 5.0)
+        return Usual((81, 480, 832), 16, 40, *((3.5, 3.5) if self.NEEDS_IMAGE else (4.0, 3.0)))
 
     @property
     def has_image_encoder(self) -> bool:
@@ -71,7 +75,8 @@ class WanSpec(PipelineSpec):
         timestep = free[..., ::PATCH, ::PATCH].flatten(1) * timestep[:, None]
         noisy = example.clean.lerp(noisy, free)
         (velocity,) = transformer(noisy, timestep, example.text, return_dict=False)
-        return ((velocity.float() - target).square() * free).mean() / free.mean()
+        squares = ((velocity.float() - target).square() * free).flatten(1).mean(1)
+        return (squares / free.flatten(1).mean(1)).mean()  # each window counts alike
 
 
 class WanImageSpec(WanSpec):

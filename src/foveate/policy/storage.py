@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from foveate.policy.config import Config
-from foveate.policy.costs import Device
+from foveate.policy.costs import Device, Shape
 
 Band = tuple[int, ...]
 """Neighbouring far groups of ranks, by their offsets, whose states are stored merged."""
 
-CARD_SHARE = 0.4  # of what the weights leave; the rest is for activations and other models
+CARD_SHARE = 0.4  # of what the weights leave
+_ACTIVATIONS = 24  # hidden states; an uncompiled Wan block peaks at about 16
 _CPU_BYTES = 4 * 2**30
 
 
@@ -19,9 +20,20 @@ class Room(NamedTuple):
     host: float
 
 
-def room_for(config: Config, device: Device, weights: int) -> Room:
-    """What the settings allow a request's cache, beside `weights` bytes of models."""
-    own = _CPU_BYTES if device.memory is None else CARD_SHARE * max(0, device.memory - weights)
+class Taken(NamedTuple):
+    """The bytes of the transformers, and of a pipeline's other models that are on the card."""
+
+    weights: int = 0
+    others: int = 0
+
+
+def room_for(config: Config, device: Device, shape: Shape, taken: Taken) -> Room:
+    """What the settings allow a request's cache."""
+    own: float = _CPU_BYTES
+    if device.memory is not None:
+        hidden = shape.batch * shape.tokens * shape.heads * shape.head_dim * shape.itemsize
+        left = device.memory - taken.weights
+        own = max(0, min(CARD_SHARE * left, left - taken.others - _ACTIVATIONS * hidden))
     own = own if config.cache_gib is None else config.cache_gib * 2**30
     host = 2 * own if config.offload_gib is None else config.offload_gib * 2**30
     return Room(own, 0 if device.memory is None else host)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, SupportsFloat
@@ -13,6 +13,7 @@ from torch import Tensor
 from foveate.ops.order import STRETCHES
 from foveate.policy.config import Config
 from foveate.policy.noise import Schedule
+from foveate.policy.storage import Taken
 from foveate.runtime.ledger import Ledger
 from foveate.runtime.report import BlockReport, Report
 from foveate.runtime.request import opened
@@ -34,10 +35,10 @@ class Handle:
         config: Config,
         variant: Variant,
         models: Mapping[str, Model],
-        weights: int,
+        taken: Callable[[], Taken],
         group: "ProcessGroup | DeviceMesh | None",
     ) -> None:
-        """`models` are by their prefix in the state, and together take `weights` bytes."""
+        """`models` are by their prefix in the state, and `taken` gives what is on the card."""
         self._config, self._ledger, self._attached = config, Ledger(), ExitStack()
         self._runners: dict[str, Runner] = {}
         for prefix, model in models.items():
@@ -46,7 +47,7 @@ class Handle:
                 from foveate.distributed.group import Group  # which needs pydantic
 
                 ranks = Group(group, config)
-            runner = Runner(config, variant, model, weights, self._ledger, ranks)
+            runner = Runner(config, variant, model, taken, self._ledger, ranks)
             self._runners[prefix] = runner
             runner.owner = self
 

@@ -16,6 +16,7 @@ from foveate.policy import training
 from foveate.policy.config import Config, is_dense
 from foveate.policy.plans import Rules, Setup, StepPlan
 from foveate.policy.priors import Prior
+from foveate.policy.storage import Taken
 from foveate.predictors.learner import Learner
 from foveate.runtime.call import Call, sample_of
 from foveate.runtime.ledger import Account, Ledger
@@ -68,7 +69,7 @@ class Runner:
     """It holds what training has learnt. All state of a generation is in its request.
 
     Attributes:
-        weights: the bytes of all models that share the card with its cache.
+        taken: gives the bytes of the models that share the card with its cache.
         exact: every call is plain dense attention, so the layers need no plan.
         layers: the model's self-attentions, by their index.
         owner: what must live as long as the model is attached.
@@ -79,7 +80,7 @@ class Runner:
         config: Config,
         variant: Variant,
         model: Model,
-        weights: int,
+        taken: Callable[[], Taken],
         ledger: Ledger,
         group: "Group | None",
     ) -> None:
@@ -90,7 +91,7 @@ class Runner:
                 "{}".format(*own, *shape)
             )
         self.config, self.variant, self.model = config, variant, model
-        self.weights, self.ledger, self.group = weights, ledger, group
+        self.taken, self.ledger, self.group = taken, ledger, group
         self.learner = Learner(config, model.names, model.heads, model.head_dim, variant.selector)
         self.exact = is_dense(config) and not (config.reuse or group or variant.observer)
         self.passes, self.validating = Passes(), False
@@ -148,6 +149,18 @@ class Runner:
         if trajectory is None or branch is None or trajectory.broken:
             return output
         return trajectory.answer(branch, call, output)
+
+    def give_up_cache(self, turn: Turn) -> bool:
+        """Free the request's caches when memory has run out, and say whether to call again."""
+        request = current_request()
+        cached = [x for x in request.trajectories.get(self, ()) if any(x.setup.storage.used)]
+        if self.group is not None or turn.branch is None or turn.trajectory not in cached:
+            return False
+        for each in cached:
+            each.go_without_cache()
+        turn.branch.called -= 1
+        request.account(self.ledger).cache = "dropped, since memory ran out; the video may differ"
+        return True
 
     def _count_left_out(self, turn: Turn, running: ForwardPass) -> None:
         for index in running.left_out:
@@ -247,7 +260,7 @@ class Runner:
         if share or self.group is None:
             others = (x.setup.storage for x in request.trajectories[self] if x is not trajectory)
             trajectory.setup = work.with_cache(
-                trajectory.setup, 1 if beside else calls, share, self.weights, others
+                trajectory.setup, 1 if beside else calls, share, self.taken(), others
             )
         if trajectory.setup.storage != before:
             trajectory.forget_cache()

@@ -1,5 +1,7 @@
 """One video's latents on their way from noise, as one model sees them."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from foveate.policy import generation, sampler, training
 from foveate.policy.forecasts import OUTPUTS
 from foveate.policy.generation import History
 from foveate.policy.plans import Array, Measurements, Setup, StepInfo, StepPlan, all_dense
+from foveate.policy.storage import Storage
 from foveate.runtime.call import Call, copied, is_plain, leading_part, same, sample_of
 from foveate.runtime.denoising import Cache, Denoising
 from foveate.runtime.passes import ForwardPass
@@ -147,6 +150,13 @@ class Trajectory:
             branch.cache.clear()
         if self.history is not None:
             self.history = generation.without_cache(self.history)
+
+    def go_without_cache(self) -> None:
+        """For good. What is left of the present step is dense, and is not learnt from."""
+        self.forget_cache()
+        self.setup, self._probes = self.setup._replace(storage=Storage(), stores=False), []
+        dense = all_dense(len(self.plan.layers), "memory ran out", self.plan.stretch).layers
+        self.plan = replace(self.plan, layers=dense, measures=False, storage=Storage())
 
     def free(self) -> None:
         """A traceback may still point at the branches."""

@@ -12,7 +12,7 @@ from foveate.policy import costs, training
 from foveate.policy.config import Config, is_dense
 from foveate.policy.costs import Costs, Device, Shape
 from foveate.policy.plans import Setup
-from foveate.policy.storage import Needs, Room, Storage, plan_storage, room_for
+from foveate.policy.storage import Needs, Room, Storage, Taken, plan_storage, room_for
 from foveate.runtime.call import Call
 
 if TYPE_CHECKING:
@@ -55,7 +55,9 @@ class Workload(NamedTuple):
         sizes = len(latents) // (1 + halves), math.prod(call.grid), call.text, dtype.itemsize
         shape, backend = Shape(*widths, *sizes), "reference"
         if not is_dense(config):
-            backend = resolve(config.backend, latents.device, dtype, model.head_dim)
+            backend = resolve(
+                config.backend, latents.device, dtype, model.head_dim, config.dispatch == "auto"
+            )
         device, ranks = Device(backend, *capacity(latents.device)), 1
         if group is not None:
             device, ranks = group.weakest(device, latents.device), len(group.teams(halves)[0])
@@ -72,12 +74,12 @@ class Workload(NamedTuple):
         setup: Setup,
         branches: int,
         share: "Share | None",
-        weights: int,
+        taken: Taken,
         others: Iterable[Storage],
     ) -> Setup:
         """`setup`, with a cache for the guidance `branches` that a rank runs one after another.
 
-        It gets what `weights` bytes of models and the request's `others` leave. `share` is the
+        It gets what is `taken` and the request's `others` leave. `share` is the
         busiest rank's, if there is a group.
         """
         shape, rules = self.shape, setup.rules
@@ -88,7 +90,7 @@ class Workload(NamedTuple):
         anchors = (sparse and rules.anchors and setup.reuses) * (1 if shares else branches)
         lends = sparse and shares
         needs = Needs(shape.batch * heads * tokens, *sizes, anchors, branches, far, lends)
-        room = room_for(setup.config, self.device, weights)
+        room = room_for(setup.config, self.device, shape, taken)
         for other in others:
             room = Room(room.device - other.used.device, room.host - other.used.host)
         storage = plan_storage(needs, shape.layers, room)

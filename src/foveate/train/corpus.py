@@ -11,6 +11,7 @@ from foveate.data.codec import Codec
 from foveate.data.encoders import Encoder
 from foveate.data.manifest import Clip
 from foveate.files import read_json, write_json
+from foveate.pipelines import spec_for
 from foveate.progress import say
 from foveate.train.settings import Job
 
@@ -34,6 +35,10 @@ def prepare(clips: list[Clip], run: Path, job: Job, resumed: bool) -> Corpus:
     data = job.settings.data
     cache = Cache(Path(data.cache) if data.cache else run / runs.CACHE)
     found = survey(clips, data, cache.inspect)
+    if found.main_bucket.frames == 1 and spec_for(job.pipeline).NEEDS_IMAGE:
+        raise ValueError(
+            "these are all pictures, and this model is given its first frame; add videos"
+        )
     marks = cache.marks([piece.clip for piece in found.training])
     if resumed:
         ranks.first(lambda: _compare(run, marks))

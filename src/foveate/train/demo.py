@@ -6,14 +6,14 @@ from statistics import median
 from typing import Any
 
 from foveate.data import runs
+from foveate.data.encoders import Builtin
 from foveate.data.synthetic import render_clips
 from foveate.data.video import write_video
 from foveate.devices import best_device
 from foveate.files import write_json
 from foveate.generate.compare import compare_subject
-from foveate.generate.samplers import load_sampler
+from foveate.generate.loading import load_sampler
 from foveate.generate.subjects import of_sampler
-from foveate.pipelines.wan import WanSpec
 from foveate.policy.config import changed
 from foveate.runtime.runner import Variant
 from foveate.train.metrics import read_metrics
@@ -38,7 +38,9 @@ def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> 
     if clips is None:
         clips = out / "clips"
         if not (clips / "metadata.csv").exists():
-            render_clips(clips, data.clip_frames or data.frames[-1], *data.sizes[0], WanSpec.FPS)
+            render_clips(
+                clips, data.clip_frames or data.frames[-1], *data.sizes[0], Builtin.spec.usual().fps
+            )
     train(clips, run, given)
 
     sampler = load_sampler(str(run))

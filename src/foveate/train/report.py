@@ -7,7 +7,8 @@ from pathlib import Path
 from foveate.data import runs
 from foveate.files import check_writable
 from foveate.generate import compare, gaze
-from foveate.generate.samplers import Request, load_sampler
+from foveate.generate.loading import load_sampler
+from foveate.generate.samplers import Request
 from foveate.generate.subjects import of_sampler
 from foveate.report.gaze import Point
 from foveate.report.page import write_page

@@ -110,11 +110,16 @@ def _defaults(model: str | Model, tune: str) -> Given:
 def new_job(given: Given) -> Job:
     model = _find(given.get("model") or default_preset(best_device()))
     name = model if isinstance(model, str) else model.name
-    defaults = _defaults(model, str(given.get("tune") or "full"))
+    continued = (
+        model.recipe.settings if isinstance(model, Model) and model.lora and model.recipe else None
+    )
+    defaults = _defaults(model, str(given.get("tune") or ("lora" if continued else "full")))
+    if continued:
+        defaults = {**defaults, "tune": "lora", "lora": continued.lora.model_dump()}
     settings = Settings.parse(merged(defaults, given, {"model": name}))
     if isinstance(model, Model):
-        if model.lora is not None:
-            raise ValueError(f"{name} is a LoRA; more --steps extend it, or start from its base")
+        if continued and (settings.tune, settings.lora) != ("lora", continued.lora):
+            raise ValueError(f"{name} is a LoRA, which can only go on as one of its own shape")
         if settings.encoders is not None:
             raise ValueError("encoders is for presets; a trained model needs its own")
         if model.recipe is not None and model.recipe.settings.transformer != settings.transformer:

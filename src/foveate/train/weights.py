@@ -1,11 +1,13 @@
 """The model that a job trains: built or loaded, sharded, and written out for diffusers."""
 
 import dataclasses
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -16,6 +18,8 @@ from foveate.data.cache import load
 from foveate.data.runs import Lora, Settings
 from foveate.devices import compute_dtype
 from foveate.files import partial_name, settle
+from foveate.integrations.models import WAN
+from foveate.pipelines import loras
 from foveate.pipelines import weights as files
 from foveate.pipelines.spec import SLOTS, PipelineSpec
 from foveate.policy.config import is_dense
@@ -51,7 +55,7 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
             model = files.load_transformer(spec, *job.start(), torch.float32 if full else dtype)
             model.requires_grad_(full)
             if settings.tune == "lora":
-                _add_lora(model, settings.lora)
+                _add_lora(model, settings.lora, Path(settings.model) / runs.LORA)
             for block in spec.MODEL.blocks(model).values():
                 place(block)
     if mesh is None:
@@ -65,8 +69,9 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
     return model.train()
 
 
-def _add_lora(model: Any, lora: Lora) -> None:
-    from peft import LoraConfig
+def _add_lora(model: Any, lora: Lora, start: Path) -> None:
+    """It begins as the LoRA in the file `start`, if there is one."""
+    from peft import LoraConfig, set_peft_model_state_dict
 
     names = [f".{name}" for name, _ in model.named_modules()]
     for target in lora.targets:
@@ -76,6 +81,9 @@ def _add_lora(model: Any, lora: Lora) -> None:
     model.add_adapter(LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=list(lora.targets)))
     for weight in trainable(model).values():
         weight.data = weight.data.float()
+    if start.is_file() and start.with_name(runs.RECIPE).is_file():
+        trained = {key.removeprefix("transformer."): x for key, x in load_file(start).items()}
+        set_peft_model_state_dict(model, trained)
 
 
 def export(run: Path, model: Any, handle: Handle, spec: PipelineSpec, settings: Settings) -> None:
@@ -100,7 +108,11 @@ def export(run: Path, model: Any, handle: Handle, spec: PipelineSpec, settings: 
             if settings.tune == "full":
                 files.save_transformer(spec, model, weights, draft / runs.TRANSFORMER)
             elif settings.tune == "lora":
-                files.save_lora(spec, model, weights, draft / runs.LORA)
+                loras.save(spec, model, weights, draft / runs.LORA)
+                if spec.MODEL is WAN:
+                    (native := draft / runs.COMFYUI_LORA).parent.mkdir()
+                    alpha = settings.lora.alpha or settings.lora.rank
+                    loras.save_for_comfyui(weights, alpha, native)
             parts.record(draft)
             settle(draft)
             # A run without its trained part counts as unfinished. That part leaves first and comes
@@ -108,6 +120,7 @@ def export(run: Path, model: Any, handle: Handle, spec: PipelineSpec, settings: 
             if (run / (trained := runs.TRAINED[settings.tune])).exists():
                 (run / trained).rename(Path(workshop) / trained)
             for path in sorted(draft.iterdir(), key=lambda path: path.name == trained):
+                shutil.rmtree(run / path.name, ignore_errors=True)
                 path.replace(run / path.name)
 
     ranks.first(write)

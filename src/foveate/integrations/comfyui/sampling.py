@@ -14,7 +14,7 @@ from foveate.integrations.comfyui.families import family_of, grid_of, heads_of
 from foveate.integrations.comfyui.network import Network
 from foveate.integrations.spec import Arguments, ModelSpec, self_attentions
 from foveate.policy.config import Config, changed
-from foveate.policy.storage import CARD_SHARE
+from foveate.policy.storage import CARD_SHARE, Taken
 from foveate.runtime.handle import Handle
 from foveate.runtime.runner import Variant
 from foveate.runtime.workload import Model
@@ -90,7 +90,7 @@ class Accelerator:
         weights = sum(w.numel() for w in base.diffusion_model.parameters())
         config = changed(self.config, **_room(guider, noise, (len(attentions), *heads)))
         described = Model(list(attentions), *heads, weights, _UNPLANNED)
-        handle = Handle(config, self.variant, {"": described}, 0, None)
+        handle = Handle(config, self.variant, {"": described}, Taken, None)
         network = Network(base, family, handle._runners[""])
         # These options are a copy, which the sampler has made for itself.
         options = extra["model_options"]["transformer_options"]

@@ -1,0 +1,148 @@
+"""The files and options that users add to a checkpoint, beside plain diffusers."""
+
+import shutil
+
+import diffusers
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from foveate.data import runs
+from foveate.generate.loading import load_sampler
+from foveate.pipelines import spec_for
+from foveate.pipelines.spec import Example
+from foveate.train.trainer import train
+from tests import families, oracle, wans
+from tests.train.test_tuning import tuning
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")
+SIZE = {"frames": 5, "height": 32, "width": 48, "steps": 4}
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    families.build(families.wan_two).save_pretrained(folder := tmp_path_factory.mktemp("two"))
+    return folder
+
+
+def ours(model, *loras, request=None, **options):
+    sampler = load_sampler(str(model), *loras, **options)
+    return sampler.denoise(sampler.request(prompt="cat", **SIZE, **request or {}), None)
+
+
+def theirs(pipe, **options):
+    size = {"num_frames": 5, "height": 32, "width": 48}
+    return families.sample(pipe, "cat", 4, **size, **options)[0]
+
+
+def lora_file(path, key="transformer.blocks.0.attn1.to_v.{}.weight"):
+    down, up = torch.randn(2, 2, 32, generator=torch.Generator().manual_seed(0)) / 2
+    save_file({key.format("lora_A"): down.clone(), key.format("lora_B"): up.T.contiguous()}, path)
+    return path, up.T @ down
+
+
+def test_loras_go_to_their_experts_at_their_strengths(two, tmp_path):
+    (high, change), (low, _), (plain, _) = (
+        lora_file(tmp_path / f"{name}.safetensors")
+        for name in ("a_high_noise", "StyleLowNoise", "slow")
+    )
+    pipe = diffusers.WanPipeline.from_pretrained(two)
+    pipe.transformer.blocks[0].attn1.to_v.weight.data += (0.5 + 2) * change
+    pipe.transformer_2.blocks[0].attn1.to_v.weight.data += (1 + 2) * change
+    want = theirs(pipe, guidance_scale=4, guidance_scale_2=3)
+    assert oracle.error(ours(two, f"{high}:0.5", low, f"{plain}:2:both"), want) < 1e-5
+    with pytest.raises(ValueError, match="adding :high"):
+        load_sampler(str(two), plain)
+
+
+def test_diffsynths_format_loads_and_a_larger_models_lora_is_refused(pretrained, tmp_path):
+    usual, _ = lora_file(tmp_path / "a.safetensors")
+    other, _ = lora_file(tmp_path / "b.safetensors", "blocks.0.self_attn.v.{}.default.weight")
+    assert torch.equal(ours(pretrained, other), ours(pretrained, usual))
+    larger, _ = lora_file(tmp_path / "c.safetensors", "transformer.blocks.7.attn1.to_v.{}.weight")
+    save_file(load_file(usual) | load_file(larger), both := tmp_path / "d.safetensors")
+    with pytest.raises(ValueError, match=r"has no transformer\.blocks\.7"):
+        load_sampler(str(pretrained), both)
+
+
+def test_the_scheduler_and_its_shift(pretrained):
+    pipe = diffusers.WanPipeline.from_pretrained(pretrained)
+    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=2.0)
+    assert torch.equal(ours(pretrained, shift=2.0), theirs(pipe))
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 5.0}
+    pipe.scheduler = diffusers.UniPCMultistepScheduler(**flow)
+    assert torch.equal(ours(pretrained, scheduler="UniPCMultistepScheduler"), theirs(pipe))
+
+
+def test_a_single_file_and_8_bits(pretrained, tmp_path):
+    pipe = diffusers.WanPipeline.from_pretrained(pretrained)
+    plain, pipe.transformer = theirs(pipe), wans.transformer().eval()
+    save_file(weights := pipe.transformer.state_dict(), file := tmp_path / "a.safetensors")
+    assert oracle.error(ours(pretrained, transformer_file=[file]), theirs(pipe)) < 1e-6
+    assert 1e-4 < oracle.error(ours(pretrained, fp8=True), plain) < 0.1
+
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(packed := tmp_path / "a.gguf", "wan")
+    for name, x in weights.items():
+        if name.endswith("to_q.weight"):
+            kind = gguf.GGMLQuantizationType.Q8_0
+            writer.add_tensor(name, gguf.quantize(x.numpy(), kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, x.numpy())
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    assert 0 < oracle.error(ours(pretrained, transformer_file=[packed]), theirs(pipe)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scheduler": "unipc"}, "such as UniPCMultistepScheduler"),
+        ({"attention_backend": "quick"}, "one of .*sage"),
+        ({"shift": 0}, "above 0"),
+    ],
+)
+def test_a_bad_option_is_named_before_the_model_is_looked_for(options, message):
+    with pytest.raises(ValueError, match=message):
+        load_sampler("absent", **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "fps", "video"),
+    [(families.wan_per_token, 24, (121, 704, 1280)), (families.cogvideox_1_5, 16, (9, 48, 80))],
+)
+def test_a_checkpoint_has_its_own_rate_and_size(family, fps, video, tmp_path):
+    families.build(family).save_pretrained(tmp_path)
+    spec = spec_for(str(tmp_path))
+    assert spec.usual()[:2] == (video, fps) and spec.training_defaults()["data"]["fps"] == fps
+
+
+def test_windows_count_alike_in_a_batch_whether_or_not_their_first_frame_is_given(tmp_path):
+    pipe = diffusers.WanPipeline(**families.wan_parts(), expand_timesteps=True)
+    pipe.save_pretrained(tmp_path)
+    parts = *torch.randn(2, 2, 16, 2, 4, 4), torch.rand(2), torch.randn(2, 5, 32)
+    coins, spec = torch.tensor([1.0, -1.0]), spec_for(str(tmp_path))
+
+    def loss(rows):
+        example = Example(*(x[rows] for x in parts), {"coin": coins[rows]})
+        return spec.loss(pipe.transformer, example).item()
+
+    assert loss([0, 1]) == pytest.approx((loss([0]) + loss([1])) / 2, rel=1e-5)
+
+
+def test_a_finished_lora_is_a_starting_point(pretrained, clips, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    train(clips, first, tuning(pretrained, tune="lora", lora={"rank": 2}))
+    train(clips, second, tuning(first, learning_rate=0))
+    torch.testing.assert_close(load_file(second / runs.LORA), load_file(first / runs.LORA))
+    shutil.rmtree(first)
+    assert not torch.equal(ours(second), ours(pretrained))
+
+
+def test_pictures_alone_cannot_teach_a_model_that_is_given_a_first_frame(tmp_path):
+    families.build(families.wan_image).save_pretrained(tmp_path / "model")
+    (tmp_path / "set").mkdir()
+    families.IMAGE.save(tmp_path / "set/a.png")
+    (tmp_path / "set/a.txt").write_text("cat")
+    with pytest.raises(ValueError, match="all pictures"):
+        train(tmp_path / "set", tmp_path / "run", tuning(tmp_path / "model", tune="lora"))
