@@ -97,7 +97,7 @@ def test_a_single_file_and_8_bits(pretrained, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"scheduler": "unipc"}, "such as UniPCMultistepScheduler"),
+        ({"scheduler": "unipc"}, "like UniPCMultistepScheduler"),
         ({"attention_backend": "quick"}, "one of .*sage"),
         ({"shift": 0}, "above 0"),
     ],

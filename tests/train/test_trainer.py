@@ -29,7 +29,9 @@ def outcome(run):
 
 def contents(run):
     files = (f for f in run.rglob("*") if f.is_file() and runs.CACHE not in f.parts)
-    return {f: f.read_bytes() for f in files if f.name not in (".lock", "foveate.safetensors")}
+    # safetensors writes metadata in any order, which the list of digests then shows too.
+    varying = ".lock", "foveate.safetensors", "parts.json"
+    return {f: f.read_bytes() for f in files if f.name not in varying}
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from foveate.policy.cluster import Cluster
 from foveate.train.settings import new_job, read_toml
 from tests import processes, wans
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
