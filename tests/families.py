@@ -22,16 +22,22 @@ def wan_two():
     return diffusers.WanPipeline(**wan_parts(transformer_2=wans.transformer()), boundary_ratio=0.8)
 
 
-def wan_image():
+def wan_image(**changes):
     config = transformers.CLIPVisionConfig(hidden_size=8, image_size=16, patch_size=8, **_SMALL)
     sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
     return diffusers.WanImageToVideoPipeline(
         **wan_parts(
-            transformer=wans.transformer(in_channels=36, image_dim=8, added_kv_proj_dim=32)
+            transformer=wans.transformer(
+                in_channels=36, image_dim=8, added_kv_proj_dim=32, **changes
+            )
         ),
         image_encoder=transformers.CLIPVisionModel(config),
         image_processor=transformers.CLIPImageProcessor(**sizes),
     )
+
+
+def wan_first_and_last():
+    return wan_image(pos_embed_seq_len=10)
 
 
 def wan_per_token():
@@ -97,8 +103,13 @@ def takes_image(pipe):
     return isinstance(pipe, diffusers.WanImageToVideoPipeline)
 
 
+def pictures_of(pipe):
+    both = pipe.transformer.config.get("pos_embed_seq_len")
+    return ["image", "last_image"][: takes_image(pipe) + bool(both)]
+
+
 def sample(pipe, prompt="red cat", steps=2, **options):
-    options |= {"image": IMAGE} if takes_image(pipe) else {}
+    options |= dict.fromkeys(pictures_of(pipe), IMAGE)
     return pipe(
         prompt=prompt,
         num_inference_steps=steps,

@@ -7,9 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from foveate import Config
 from foveate.data import runs
-from foveate.generate.loading import load_sampler
-from foveate.pipelines import spec_for
+from foveate.generate.loading import load_sampler, load_subject
+from foveate.pipelines import memory, spec_for
 from foveate.pipelines.spec import Example
 from foveate.train.trainer import train
 from tests import families, oracle, wans
@@ -100,6 +101,8 @@ def test_a_single_file_and_8_bits(pretrained, tmp_path):
         ({"scheduler": "unipc"}, "like UniPCMultistepScheduler"),
         ({"attention_backend": "quick"}, "one of .*sage"),
         ({"shift": 0}, "above 0"),
+        ({"fp8": True, "compile": True}, "drop --fp8 or --compile"),
+        ({"offload": "disk"}, "one of auto, none"),
     ],
 )
 def test_a_bad_option_is_named_before_the_model_is_looked_for(options, message):
@@ -146,3 +149,64 @@ def test_pictures_alone_cannot_teach_a_model_that_is_given_a_first_frame(tmp_pat
     (tmp_path / "set/a.txt").write_text("cat")
     with pytest.raises(ValueError, match="all pictures"):
         train(tmp_path / "set", tmp_path / "run", tuning(tmp_path / "model", tune="lora"))
+
+
+@pytest.mark.parametrize("offload", ["model", "group"])
+def test_offloading_changes_no_video_in_any_request(two, offload):
+    sampler, want = load_sampler(str(two), offload=offload), ours(two)
+    assert any(hasattr(sampler.pipeline.transformer, x) for x in ("_hf_hook", "_diffusers_hook"))
+    with sampler.accelerated(Config(keep=0.9999, dispatch="sparse")) as handle:
+        for _ in range(2):
+            got = sampler.denoise(sampler.request(prompt="cat", **SIZE), None)
+            assert oracle.error(got, want) < 1e-4
+    assert handle.report().sparse_calls == 2 * 4 * 2 * 2
+
+
+def test_a_text_encoder_with_no_room_comes_by_layers(pretrained, monkeypatch):
+    want = ours(pretrained)
+    monkeypatch.setattr(memory, "capacity", lambda _: (None, 1000))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    encoder = (sampler := load_sampler(str(pretrained), offload="none")).encoder
+    assert torch.equal(sampler.denoise(sampler.request(prompt="cat", **SIZE), None), want)
+    layers = encoder.part(encoder.spec.TEXT_PARTS).text_encoder.modules()
+    assert sum(hasattr(layer, "_diffusers_hook") for layer in layers) > 4
+
+
+def test_a_video_that_does_not_fit_is_decoded_in_tiles(pretrained, capsys):
+    encoder, latents = load_sampler(str(pretrained)).encoder, torch.randn(16, 2, 4, 6)
+    want = encoder.decode(latents)
+
+    def refuse(*_):
+        if not encoder.vae.use_tiling:
+            raise torch.OutOfMemoryError
+
+    encoder.vae.decoder.register_forward_pre_hook(refuse)
+    assert torch.equal(encoder.decode(latents), want) and "in tiles" in capsys.readouterr().err
+
+
+def test_a_broken_vae_shows_before_any_denoising(pretrained, tmp_path):
+    (file,) = shutil.copytree(pretrained, tmp_path / "m").glob("vae/*.safetensors")
+    save_file({n: x.clone() for n, x in load_file(file).items() if "decoder" not in n}, file)
+    sampler = load_sampler(str(tmp_path / "m"))
+    with pytest.raises(ValueError, match=r"the vae of .* lacks decoder"):
+        sampler.prepare(sampler.request(prompt="cat"))
+
+
+def test_a_bad_request_is_named_before_any_weights_load(pretrained, tmp_path):
+    shutil.copytree(pretrained, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(ValueError, match="multiple of 16"):
+        load_subject(str(tmp_path / "m"), ["cat"], 0, {"height": 100})
+
+
+def test_a_sharded_hub_model_in_the_cache_works_offline(pretrained, tmp_path, monkeypatch):
+    home, commit = tmp_path / "models--some--wan", "a" * 40
+    pipe = diffusers.WanPipeline.from_pretrained(pretrained)
+    pipe.save_pretrained(home / "snapshots" / commit, max_shard_size="50KB")
+    assert list(home.glob("snapshots/*/transformer/*.index.json"))
+    (home / "refs").mkdir()
+    (home / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    sampler = load_sampler("some/wan")
+    latents = sampler.denoise(request := sampler.request(prompt="cat", **SIZE), None)
+    assert torch.equal(latents, theirs(pipe)) and len(sampler.decode(latents, request)) == 5

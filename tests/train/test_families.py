@@ -17,7 +17,7 @@ from tests.jobs import SETTINGS
 SMALL = {"data": {"sizes": [(48, 80)], "frames": [9], "held_out": 0}, "lora": {"rank": 2}}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*FAMILIES, families.wan_first_and_last])
 def saved(request, tmp_path_factory):
     pipe, folder = build(request.param), tmp_path_factory.mktemp("family")
     pipe.save_pretrained(folder)
@@ -31,7 +31,7 @@ def test_a_lora_gives_the_same_video_here_and_in_plain_diffusers(saved, clips, t
     train(clips, run, merged(SETTINGS, SMALL, given, {"transformer": 1 + second, "compile": True}))
     IMAGE.save(image := tmp_path / "first.png")
     sampler = load_sampler(str(run))
-    options = {"image": str(image)} if takes_image(pipe) else {}
+    options = dict.fromkeys(families.pictures_of(pipe), str(image))
     request = sampler.request(prompt="red cat", steps=3, **options)
     with sampler.accelerated(sampler.attention) as handle:
         got = sampler(request)
@@ -126,3 +126,12 @@ def test_a_request_that_does_not_suit_the_family_is_named(saved):
     else:
         with pytest.raises(ValueError, match="takes no image"):
             load_sampler(str(folder), image=True)
+
+
+def test_a_last_frame_is_asked_for_where_it_is_needed_and_refused_where_it_is_not(tmp_path):
+    IMAGE.save(image := str(tmp_path / "a.png"))
+    cases = (families.wan_first_and_last, None, "give"), (families.wan_image, image, "leave out")
+    for family, last, advice in cases:
+        build(family).save_pretrained(tmp_path / advice)
+        with pytest.raises(ValueError, match=f"{advice} --last-image"):
+            load_sampler(str(tmp_path / advice)).request(image=image, last_image=last)

@@ -37,7 +37,7 @@ def test_full_tuning_moves_every_part_and_plain_diffusers_loads_it(clips, pretra
     moved = [float((after[name] - before[name]).abs().max()) for name in before]
     assert 0 < min(moved) and max(moved) < 0.05  # noqa: SIM300
     sampler = load_sampler(str(tmp_path))
-    assert (sampler.defaults.frames, sampler.defaults.height, sampler.defaults.steps) == (5, 32, 50)
+    assert (sampler.request().frames, sampler.defaults.height, sampler.defaults.steps) == (5, 32, 50)
     assert (
         video_of(sampler).shape == (5, 32, 48, 3) and (tmp_path / "samples/step-2-1.mp4").exists()
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from foveate.generate.subjects import Subject, of_pipeline, of_sampler
+from foveate.generate.subjects import Subject, of_pipeline
 
 
 def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) -> Subject:
@@ -37,13 +37,12 @@ def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) ->
 
 
 def _from_model(name: str, prompts: Sequence[str], video: Mapping[str, Any]) -> Subject:
-    from foveate.generate.loading import load_sampler
+    from foveate.generate import loading
 
-    sampler = load_sampler(name, image="image" in video)
-    if not (numbered := list(enumerate(prompts or sampler.prompts[:4]))):
+    if not (prompts := prompts or loading.own_prompts(name)[:4]):
         raise ValueError("give --prompt or --prompts")
-    requests = [sampler.request(prompt=prompt, seed=seed, **video) for seed, prompt in numbered]
-    return _labelled(of_sampler(sampler, requests), [f"{seed}: {text}" for seed, text in numbered])
+    labels = [f"{seed}: {text}" for seed, text in enumerate(prompts)]
+    return _labelled(loading.load_subject(name, prompts, 0, video), labels)
 
 
 def _labelled(subject: Subject, labels: Sequence[str]) -> Subject:

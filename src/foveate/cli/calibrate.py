@@ -23,7 +23,6 @@ def calibrate(
         list[str] | None, Option(help="Give it two or three times; the last is the check.")
     ] = None,
     out: Annotated[Path, Option(help="The file to write.")] = Path("calibration.safetensors"),
-    lora: options.Lora = None,
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
     *,
@@ -37,17 +36,15 @@ def calibrate(
     from foveate import ranks
     from foveate.files import check_writable
     from foveate.generate.calibrate import calibrate_subject, check_request
-    from foveate.generate.loading import load_sampler
-    from foveate.generate.subjects import of_sampler
-    from foveate.policy.config import changed
+    from foveate.generate.loading import load_subject, own_prompts
+    from foveate.policy.config import Config, changed
 
     check_request(len(prompt or options.PROMPTS), target)
+    changed(Config(), **attention)  # a mistake shows before the weights load
+    texts = prompt or [*own_prompts(model), *options.PROMPTS][:3]
     with ranks.launched(timeout):
         ranks.first(lambda: check_writable(out.parent))
-        sampler = load_sampler(model, *lora or (), image="image" in video, **loading)
-        texts = enumerate(prompt or [*sampler.prompts, *options.PROMPTS][:3], seed)
-        requests = [sampler.request(prompt=text, seed=number, **video) for number, text in texts]
-        config = changed(sampler.attention, **attention)
-        found = calibrate_subject(of_sampler(sampler, requests), config, target)
+        subject = load_subject(model, texts, seed, video, **loading)
+        found = calibrate_subject(subject, changed(subject.config, **attention), target)
         ranks.first(lambda: found.save(out))
     options.tell(f"{found}\nThe calibration is {out}")

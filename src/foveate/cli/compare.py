@@ -19,7 +19,6 @@ def compare(
     ] = None,
     samples: Annotated[int, Option(min=1, help="Videos for each prompt.")] = 1,
     out: Annotated[Path, Option(help="The folder for the videos and figures.")] = Path("compare"),
-    lora: options.Lora = None,
     calibration: options.Calibration = None,
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
@@ -34,19 +33,17 @@ def compare(
     texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
     from foveate import ranks
     from foveate.generate import compare as job
-    from foveate.generate.loading import load_sampler
-    from foveate.generate.subjects import of_sampler
+    from foveate.generate.loading import load_subject, own_prompts
     from foveate.integrations.apply import calibrated
+    from foveate.policy.config import Config
 
+    calibrated(Config(), calibration, attention)  # a mistake shows before the weights load
+    texts = texts or own_prompts(model)[:6] or [options.PROMPTS[0]]
     with ranks.launched(timeout):
-        sampler = load_sampler(model, *lora or (), image="image" in video, **loading)
-        texts = texts or list(sampler.prompts[:6]) or [options.PROMPTS[0]]
-        requests = [
-            sampler.request(prompt=text, seed=seed + index, **video)
-            for index, text in enumerate(text for text in texts for _ in range(samples))
-        ]
-        settings = calibrated(sampler.attention, calibration, attention)
-        results = job.compare_subject(of_sampler(sampler, requests), *settings, out)
+        repeated = [text for text in texts for _ in range(samples)]
+        subject = load_subject(model, repeated, seed, video, **loading)
+        settings = calibrated(subject.config, calibration, attention)
+        results = job.compare_subject(subject, *settings, out)
     if is_speaker():
         print_comparison(results)
         print(f"The videos, dense on the left, {job.RESULTS} and {job.PAGE} are in {out}")

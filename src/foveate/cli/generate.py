@@ -1,5 +1,3 @@
-import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +11,6 @@ def generate(
     model: options.Model,
     prompt: Annotated[str, Option(help="What the video shows.")],
     out: Annotated[Path, Option(help="The .mp4 file to write.")],
-    lora: options.Lora = None,
     calibration: options.Calibration = None,
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
@@ -28,22 +25,19 @@ def generate(
     from foveate import ranks
     from foveate.data.video import write_video
     from foveate.files import check_writable
-    from foveate.generate.loading import load_sampler
+    from foveate.generate.loading import load_subject
+    from foveate.generate.stages import timed_stages
     from foveate.integrations.apply import calibrated
+    from foveate.policy.config import Config
 
+    calibrated(Config(), calibration, attention)  # a mistake shows before the weights load
     with ranks.launched(timeout):
-        sampler = load_sampler(model, *lora or (), image="image" in video, **loading)
-        settings = calibrated(sampler.attention, calibration, attention)
-        request = sampler.request(prompt=prompt, seed=seed, **video)
         ranks.first(lambda: check_writable(out.parent))
-        times = [time.perf_counter()]
-        sampler.prepare(request)
-        times.append(time.perf_counter())
-        with sampler.accelerated(*settings) as handle:
-            latents = sampler.denoise(request)
-        times.append(time.perf_counter())
-        ranks.first(lambda: write_video(out, sampler.decode(latents, request), sampler.fps))
-        times.append(time.perf_counter())
-    spent = "The prompt took {:.1f} s, denoising {:.1f} s, and decoding {:.1f} s"
-    spent = spent.format(*(end - start for start, end in pairwise(times)))
-    options.tell(f"{handle.report()}\n\n{spent}\nThe video is {out}")
+        subject = load_subject(model, [prompt], seed, video, "Generating", **loading)
+        (case,), settings = subject.cases, calibrated(subject.config, calibration, attention)
+        with timed_stages(subject.pipeline) as stages:
+            with subject.accelerated(*settings) as handle:
+                denoised = case.denoise(None)
+            frames = case.finish(denoised)
+        ranks.first(lambda: write_video(out, frames, subject.fps))
+    options.tell(f"{handle.report()}\n\n{stages}\nThe video is {out}")

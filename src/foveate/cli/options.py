@@ -54,13 +54,6 @@ Start = Annotated[
     ),
 ]
 Toml = Annotated[Path | None, Option(help="A TOML file of settings, which flags override.")]
-Lora = Annotated[
-    list[str] | None,
-    _model(
-        "A run, a folder or a .safetensors file; may be repeated. Add :0.8 for a strength, and "
-        ":high, :low or :both for Wan 2.2's transformers."
-    ),
-]
 Model = Annotated[str, Argument(help="A run, a diffusers folder or a hub id.")]
 Calibration = Annotated[Path | None, _attention(help="A file from `foveate calibrate`.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seed of the random numbers.")]
@@ -71,31 +64,48 @@ Sizes = Annotated[list[str] | None, _data("A bucket's HEIGHTxWIDTH; may be repea
 Lengths = Annotated[list[int] | None, _data("A bucket's frames; may be repeated.")]
 Fps = Annotated[float | None, _data("Resample the clips to this frame rate.")]
 
-Keep = Annotated[float | None, _attention(help="Share of keys attended exactly.")]
-Backend = Annotated[str | None, _attention(help="auto, reference, triton or hopper.")]
+Keep = Annotated[
+    float | None, _attention(help="The share of the video that a token attends exactly, as 0.1.")
+]
+Backend = Annotated[
+    str | None, _attention(help="The sparse kernels: auto, hopper, triton, or a slow reference.")
+]
 ATTENTION = {
-    "keep": Keep,
-    "mass": Annotated[float | None, _attention(help="Instead of --keep, share of attention held.")],
-    "tail": Annotated[bool | None, _attention("--tail/--no-tail", help="Estimate the other keys.")],
-    "selector": Annotated[str | None, _attention(help="pooled or learned.")],
-    "dispatch": Annotated[str | None, _attention(help="auto, sparse or dense.")],
     "tolerance": Annotated[
         str | None,
         _attention(
-            help="careful, balanced, fast, or a relative error.",
+            help="How far the video may be from the exact one: careful, balanced (the default), "
+            "fast, or a relative error. The other options here are rarely needed.",
             parser=number_or_name,
             metavar="TEXT",
         ),
     ],
+    "keep": Keep,
+    "mass": Annotated[
+        float | None, _attention(help="Instead of --keep, the share of attention's weight to hold.")
+    ],
+    "tail": Annotated[
+        bool | None, _attention("--tail/--no-tail", help="Estimate the rest, or else drop it.")
+    ],
+    "selector": Annotated[
+        str | None, _attention(help="How tokens are chosen: pooled, or learned in training.")
+    ],
+    "dispatch": Annotated[
+        str | None, _attention(help="auto is sparse only where that pays; sparse and dense force.")
+    ],
     "backend": Backend,
-    "layout": Annotated[str | None, _ranks(help="auto, heads, sequence, heads:N or sequence:N.")],
+    "layout": Annotated[
+        str | None, _ranks(help="What GPUs exchange: auto, heads, sequence, heads:N or sequence:N.")
+    ],
     "cluster": Annotated[str | None, _ranks(help="A file that describes the nodes and links.")],
     "remote_keys": Annotated[float | None, _ranks(help="Cap on the share of remote keys fetched.")],
 }
 SAMPLING = ATTENTION | {
-    "reuse": Annotated[bool | None, _attention("--reuse/--no-reuse", help="Across steps.")],
-    "cache_gib": Annotated[float | None, _attention(help="What reuse may keep on each GPU.")],
-    "offload_gib": Annotated[float | None, _attention(help="And in host memory.")],
+    "reuse": Annotated[
+        bool | None, _attention("--reuse/--no-reuse", help="Take results from earlier steps.")
+    ],
+    "cache_gib": Annotated[float | None, _attention(help="GPU memory for those results.")],
+    "offload_gib": Annotated[float | None, _attention(help="Host memory for more of them.")],
     "split_guidance": Annotated[
         bool | None, _ranks("--split-guidance", help="Half of the ranks for each guidance branch.")
     ],
@@ -103,6 +113,7 @@ SAMPLING = ATTENTION | {
 VIDEO = {
     "negative_prompt": Annotated[str | None, Option(help="What guidance steers away from.")],
     "image": Annotated[str | None, Option(help="The first frame, for an image-to-video model.")],
+    "last_image": Annotated[str | None, Option(help="The last frame, for a model that takes one.")],
     "frames": Annotated[int | None, _video("Number of frames.")],
     "height": Annotated[int | None, _video("In pixels.")],
     "width": Annotated[int | None, _video("In pixels.")],
@@ -111,6 +122,13 @@ VIDEO = {
     "guidance_2": Annotated[float | None, _video("The same for Wan 2.2's second transformer.")],
 }
 LOADING = {
+    "lora": Annotated[
+        list[str] | None,
+        _model(
+            "A run, a folder or a .safetensors file; may be repeated. Add :0.8 for a strength, and "
+            ":high, :low or :both for Wan 2.2's transformers."
+        ),
+    ],
     "transformer_file": Annotated[
         list[Path] | None,
         _model("Its weights as one .safetensors or .gguf file; twice for Wan 2.2."),
@@ -126,6 +144,17 @@ LOADING = {
         str | None, _model("diffusers' kernel for dense attention, such as sage.")
     ],
     "compile": Annotated[bool | None, _model("Compile the blocks first.", "--compile")],
+    "offload": Annotated[
+        str | None,
+        _model("Keep weights in host memory: none, model or group. By default, as the card needs."),
+    ],
+    "pipeline": Annotated[
+        str | None, _model("A class of diffusers for these weights, like LTXImageToVideoPipeline.")
+    ],
+    "argument": Annotated[
+        list[str] | None,
+        _model("NAME=VALUE for the pipeline's call: JSON, a file or text. May be repeated."),
+    ],
     "fps": Annotated[float | None, _video("The frame rate of the file.")],
 }
 Flags = dict[str, Any]
@@ -149,6 +178,9 @@ def grouped(**groups: Flags) -> Callable[[_Command], _Command]:
             for flags in groups.values()
             for name, kind in flags.items()
         ]
+        # The help's panels come in this order, and these belong to the rarest.
+        own.sort(key=lambda parameter: parameter.name in ("calibration", "timeout"))
+        own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
         vars(run)["__signature__"] = inspect.Signature(own)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
         return run

@@ -16,6 +16,7 @@ def report(
         list[str] | None, Option(help="FRAME,ROW,COLUMN of a pixel to follow; may be repeated.")
     ] = None,
     image: Annotated[str | None, Option(help="A first frame, for an image-to-video run.")] = None,
+    last_image: Annotated[str | None, Option(help="A last frame, if it needs one.")] = None,
 ) -> None:
     """Write a run's curves, attention and videos as one HTML page."""
     points: list[Any] = [options.numbers("--query", text, "8x120x200") for text in query or []]
@@ -23,5 +24,5 @@ def report(
         raise ValueError(f"--out must name an .html file, not {out}")
     from foveate.train.report import write_report
 
-    write_report(run, out, compare, points, image)
+    write_report(run, out, compare, points, image, last_image)
     options.tell(f"The report is {out}")

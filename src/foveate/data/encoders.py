@@ -12,8 +12,8 @@ from torch import Tensor
 from foveate.data import codec, text
 from foveate.devices import best_device, compute_dtype
 from foveate.pipelines import spec_for
+from foveate.pipelines.memory import move_encoders
 from foveate.pipelines.spec import PATCH, PipelineSpec, Tensors
-from foveate.progress import say
 
 _MOST_POSITIONS = 1024
 
@@ -68,7 +68,7 @@ class Encoder(ABC):
         return self.spec.conditions(self, video)
 
     def rest(self) -> None:  # noqa: B027
-        """Move what encodes text off the card."""
+        """Leave the card to the transformer."""
 
     def release(self) -> None:  # noqa: B027
         """Give back the memory of any weights. They load again when needed."""
@@ -115,8 +115,12 @@ class Pretrained(Encoder):
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @cached_property
+    def _vae(self) -> Any:
+        return self.spec.load_vae()
+
+    @property
     def vae(self) -> Any:
-        return self.spec.load_vae().to(self.device)
+        return self._vae.to(self.device)
 
     def part(self, names: tuple[str, ...]) -> Any:
         """A pipeline with these components alone."""
@@ -125,11 +129,13 @@ class Pretrained(Encoder):
             if absent := [name for name in names if getattr(pipeline, name) is None]:
                 raise ValueError(f"{self.name} has no {absent[0]}")
             self._parts[names] = pipeline
-        return self._parts[names].to(self.device)
+        move_encoders(self._parts[names], self.device)
+        return self._parts[names]
 
     def rest(self) -> None:
+        self._vae.cpu()  # and a broken one shows before any denoising
         for pipeline in self._parts.values():
-            pipeline.to("cpu", silence_dtype_warnings=True)
+            move_encoders(pipeline, torch.device("cpu"))
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
@@ -137,16 +143,7 @@ class Pretrained(Encoder):
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        try:
-            pixels = self.spec.decode(self.vae, latents)
-        except torch.OutOfMemoryError:
-            if self.vae.use_tiling:
-                raise
-            pixels = None
-        if pixels is None:  # outside the handler, whose traceback holds the memory
-            say("The video does not fit on the card whole, so it is decoded in tiles")
-            self.vae.enable_tiling()
-            pixels = self.spec.decode(self.vae, latents)
+        pixels = self.spec.decode(self.vae, latents)
         if not pixels.isfinite().all():
             raise FloatingPointError("the VAE gave values that are not finite")
         return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
@@ -156,5 +153,5 @@ class Pretrained(Encoder):
         return self.spec.embed(self.part(self.spec.TEXT_PARTS), caption)
 
     def release(self) -> None:
-        vars(self).pop("vae", None)
+        vars(self).pop("_vae", None)
         self._parts.clear()

@@ -13,7 +13,7 @@ _PATH_COLUMNS = ("file_name", "filename", "video_path", "video", "path", "image_
 _WEBVID_COLUMNS = {"videoid", "page_dir", "name"}
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt")
 _EMPTY = "the caption is empty, so this clip is trained without one"
-_VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 
 
 class Clip(NamedTuple):
@@ -49,7 +49,7 @@ def _from_folder(folder: Path) -> list[Clip]:
     parsed: dict[Path, list[Record]] = {}
     if not manifests:
         # Downloaders leave a JSON file beside each video, which describes that video alone.
-        stems = {file.stem for file in files.values() if file.suffix.lower() in _VIDEO_SUFFIXES}
+        stems = {file.stem for file in files.values() if file.suffix.lower() in VIDEO_SUFFIXES}
         tables = [file for file in tables if file.stem not in stems]
         parsed = {file: found for file in tables if (found := read_records(file, _is_header))}
         manifests = list(parsed)
@@ -148,7 +148,7 @@ def _from_sidecars(folder: Path) -> list[Clip]:
     videos = {
         file: captions.get(file.with_suffix(""))
         for file in visible
-        if file.suffix.lower() in _VIDEO_SUFFIXES
+        if file.suffix.lower() in VIDEO_SUFFIXES
     }
     # An image with a video's name is its thumbnail, and one with no caption is no clip.
     taken = {file.with_suffix("") for file in videos}

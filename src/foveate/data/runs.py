@@ -1,6 +1,5 @@
 """A run's folder: the recipe that made a model, and where its parts lie."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
@@ -13,6 +12,7 @@ from foveate.data.codec import Codec
 from foveate.data.encoders import Builtin, Encoder, Pretrained
 from foveate.files import read_json, write_json
 from foveate.pipelines import spec_for
+from foveate.pipelines.sources import find_pipeline
 from foveate.pipelines.spec import SLOTS
 from foveate.policy.config import Config
 from foveate.progress import say
@@ -169,23 +169,15 @@ def encoder_of(pipeline: str | None, run: Path, image: bool = False) -> Encoder:
     return Builtin(Codec.load(run / CODEC)) if pipeline is None else Pretrained(pipeline, image)
 
 
+def is_run(name: str | Path) -> bool:
+    return (Path(name) / RECIPE).is_file()
+
+
 def find_model(name: str) -> Model:
     """`name` is a run, a diffusers folder or a hub id. No weights are read."""
-    path = Path(name)
-    if (path / RECIPE).is_file():
-        return _finished_run(path.resolve())
-    if path.exists() and not (path / "model_index.json").is_file():
-        raise FileNotFoundError(f"{name} has neither a {RECIPE} nor a model_index.json")
-    hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.is_dir()
-    if not path.exists() and not hub_id:
-        raise FileNotFoundError(f"{name} does not exist, and is not a hub id")
-    name = str(path.resolve()) if path.exists() else name
-    try:
-        spec_for(name)
-    except OSError as error:
-        raise OSError(
-            f"cannot load {name}; check its name, your access and the network. {error}"
-        ) from None
+    if is_run(name):
+        return _finished_run(Path(name).resolve())
+    spec_for(name := find_pipeline(name)[0])
     return Model(name, name, name)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from foveate import ranks
 from foveate.generate.fidelity import psnr
 from foveate.generate.subjects import Case, Decode, Subject, of_pipeline
 from foveate.integrations.spec import ModelSpec
@@ -120,7 +121,7 @@ class _Maker:
 
 
 def _decibels(a: Tensor, b: Tensor) -> float:
-    return min(psnr(a, b), _IDENTICAL)
+    return min(ranks.first(lambda: psnr(a, b)), _IDENTICAL)
 
 
 def next_tolerance(tried: Mapping[float, float], target: float) -> float:

@@ -75,6 +75,14 @@ def _timed(case: Case) -> tuple[Tensor, float]:
     return video, time.perf_counter() - start
 
 
+def _keep(dense: Tensor, fast: Tensor, paths: Sequence[Path], fps: float) -> tuple[float, float]:
+    """Write both videos, side by side and then alone. Returns their PSNR and SSIM."""
+    for path, video in zip(paths, (torch.cat([dense, fast], 2), dense, fast), strict=True):
+        write_video(path, video, fps)
+    pair = dense.to(best_device()), fast.to(best_device())
+    return psnr(*pair), ssim(*pair)
+
+
 def _earlier_files(folder: Path) -> set[Path]:
     """The videos that the last comparison into `folder` wrote."""
     try:
@@ -123,15 +131,12 @@ def compare_subject(
                 fast, seconds = _timed(case)
             advance()
         name = f"{number:02}.mp4"
-        both = torch.cat([dense, fast], 2)
         single = video_name(prompt, list(names.values()).count(prompt))
         names[single] = prompt
         paths = folder / name, *(folder / side / single for side in _SIDES)
-        for path, video in zip(paths, (both, dense, fast), strict=True):
-            ranks.first(functools.partial(write_video, path, video, subject.fps))
         stale -= set(paths)
-        pair = dense.to(device), fast.to(device)
-        decibels, report = psnr(*pair), handle.report()
+        keep = functools.partial(_keep, dense, fast, paths, subject.fps)
+        (decibels, similarity), report = ranks.first(keep), handle.report()
         before = plain.report().bytes_between_nodes if plain else 0
         sent = ranks.tally(report.bytes_sent, report.bytes_between_nodes, before)
         errors = [block.reuse_error for block in report.blocks if block.reuse_error]
@@ -142,7 +147,7 @@ def compare_subject(
                 "dense_seconds": dense_seconds,
                 "seconds": seconds,
                 "psnr": decibels if math.isfinite(decibels) else None,
-                "ssim": ssim(*pair),
+                "ssim": similarity,
                 "keep": report.keep,
                 "work": report.work,
                 "bytes_sent": sent[0],

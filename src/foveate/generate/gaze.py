@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveate.generate.samplers import Request, Sampler
+from foveate.generate.requests import Request
+from foveate.generate.samplers import Sampler
 from foveate.integrations.apply import attach
 from foveate.ops.order import Grid
 from foveate.ops.placement import Placement

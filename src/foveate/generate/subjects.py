@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveate import ranks
 from foveate.integrations.apply import attach
 from foveate.integrations.spec import ModelSpec
 from foveate.policy.config import Config
@@ -20,7 +21,8 @@ from foveate.runtime.handle import Handle
 from foveate.runtime.runner import Variant
 
 if TYPE_CHECKING:
-    from foveate.generate.samplers import Request, Sampler
+    from foveate.generate.requests import Request
+    from foveate.generate.samplers import Sampler
 
 Decode = Callable[[Tensor], Tensor]
 """From one video's latents to uint8 `[frames, height, width, 3]`."""
@@ -45,7 +47,13 @@ class Case(NamedTuple):
     prepare: Callable[[], object] = lambda: None
 
     def video(self, steps: int | None = None) -> Tensor:
-        return self.decode(self.denoise(steps)).cpu()
+        return self.finish(self.denoise(steps))
+
+    def finish(self, denoised: Tensor) -> Tensor:
+        """The video on the CPU. Of several ranks the first alone decodes it, and has it."""
+        videos = []
+        ranks.first(lambda: videos.append(self.decode(denoised).cpu()))
+        return videos[0] if videos else torch.empty(0)
 
 
 class Subject(NamedTuple):
@@ -58,10 +66,16 @@ class Subject(NamedTuple):
     fps: float
 
 
-def of_sampler(sampler: "Sampler", requests: Sequence["Request"]) -> Subject:
+def of_sampler(
+    sampler: "Sampler", requests: Sequence["Request"], title: str | None = None
+) -> Subject:
+    """With a `title`, each denoising shows its progress."""
+
     def case(request: "Request") -> Case:
         def denoise(steps: int | None) -> Tensor:
-            return sampler.denoise(dataclasses.replace(request, steps=steps or request.steps), None)
+            return sampler.denoise(
+                dataclasses.replace(request, steps=steps or request.steps), title
+            )
 
         decode = functools.partial(sampler.decode, request=request)
         return Case(
@@ -108,8 +122,8 @@ def _case(pipeline: Any, given: Mapping[str, Any] | str, seed: int, decode: Deco
     ):
         raise ValueError("a request must make one video, with one prompt and one generator")
     generator = copy.deepcopy(generator)  # its owner may go on using it
-    request["output_type"] = "latent" if decode else "np"
     modular = hasattr(pipeline, "blocks")
+    request["output_type"] = "latent" if decode or (ranks.rank() and not modular) else "np"
 
     def denoise(steps: int | None) -> Tensor:
         call = {**request, "generator": copy.deepcopy(generator)}

@@ -1,13 +1,12 @@
 """What the commands need of a model family beyond its attention: its parts and its objective."""
 
-from diffusers import DiffusionPipeline
-
 from foveate.pipelines.cogvideox import CogVideoXSpec
 from foveate.pipelines.hunyuan import HunyuanSpec
+from foveate.pipelines.sources import find_pipeline
 from foveate.pipelines.spec import PipelineSpec
 from foveate.pipelines.wan import WanImageSpec, WanSpec
 
-_SPECS = WanSpec, WanImageSpec, HunyuanSpec, CogVideoXSpec
+SPECS = {spec.PIPELINE: spec for spec in (WanSpec, WanImageSpec, HunyuanSpec, CogVideoXSpec)}
 
 
 def spec_for(name: str | None, image: bool = False) -> PipelineSpec:
@@ -16,14 +15,13 @@ def spec_for(name: str | None, image: bool = False) -> PipelineSpec:
     With `image` the video is to start from one, which some text-to-video models allow too.
     """
     config = {"_class_name": WanSpec.PIPELINE}
-    config = config if name is None else DiffusionPipeline.load_config(name)
-    known = {spec.PIPELINE: spec for spec in _SPECS}
-    if (kind := config.get("_class_name")) not in known:
+    config = config if name is None else find_pipeline(name)[1]
+    if (kind := config.get("_class_name")) not in SPECS:
         raise ValueError(
-            f"{name} is a {kind}; the commands take Foveate runs and {', '.join(known)}. "
+            f"{name} is a {kind}; this command takes Foveate runs and {', '.join(SPECS)}. "
             "docs/models.md says how to add a model"
         )
-    spec = known[kind]
+    spec = SPECS[kind]
     if image and spec is WanSpec and config.get("expand_timesteps"):
         spec = WanImageSpec
     if image and spec is not WanImageSpec:

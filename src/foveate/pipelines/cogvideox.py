@@ -23,10 +23,6 @@ class CogVideoXSpec(PipelineSpec):
     SIZES = ((480, 720),)
 
     @cached_property
-    def _transformer_config(self) -> dict[str, Any]:
-        return COGVIDEOX.model_class.load_config(self.name, subfolder="transformer")
-
-    @cached_property
     def _scheduler(self) -> Any:
         return CogVideoXDDIMScheduler.from_pretrained(self.name, subfolder="scheduler")
 
@@ -36,7 +32,7 @@ class CogVideoXSpec(PipelineSpec):
         return config["latent_channels"], int(config["temporal_compression_ratio"]), in_space
 
     def usual(self) -> Usual:
-        config, in_space = self._transformer_config, self.latent_space()[2]
+        config, in_space = self.transformer_config, self.latent_space()[2]
         sides = config["sample_height"] * in_space, config["sample_width"] * in_space
         if not config.get("patch_size_t"):
             return Usual((config["sample_frames"], *sides), 8, 50, 6.0)
@@ -47,7 +43,7 @@ class CogVideoXSpec(PipelineSpec):
 
     def dtype(self, device: torch.device) -> torch.dtype:
         """The 2B model, which has no rotary positions, was trained in float16."""
-        is_2b = not self._transformer_config.get("use_rotary_positional_embeddings")
+        is_2b = not self.transformer_config.get("use_rotary_positional_embeddings")
         return torch.float16 if is_2b and device.type == "cuda" else super().dtype(device)
 
     def load_vae(self) -> Any:
@@ -65,7 +61,7 @@ class CogVideoXSpec(PipelineSpec):
         return self._scaled(super().denoiser(transformers, dtype))
 
     def embed(self, pipeline: Any, caption: str) -> Tensors:
-        length = self._transformer_config["max_text_seq_length"]
+        length = self.transformer_config["max_text_seq_length"]
         options = {"do_classifier_free_guidance": False, "max_sequence_length": length}
         return {"value": pipeline.encode_prompt(caption, **options)[0][0]}
 

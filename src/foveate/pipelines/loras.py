@@ -81,6 +81,8 @@ def _source(path: Path) -> tuple[Any, dict[str, Any]]:
 
 def load(pipeline: Any, lora: Lora, name: str) -> None:
     """Add a LoRA to those that are active, in each of its transformers."""
+    if not hasattr(pipeline, "load_lora_weights"):
+        raise ValueError(f"diffusers has no loader of LoRAs for a {type(pipeline).__name__}")
     for number in lora.transformers:
         if (model := getattr(pipeline, SLOTS[number - 1], None)) is None:
             raise ValueError(

@@ -3,7 +3,7 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -15,6 +15,8 @@ from torch import Tensor
 
 from foveate.devices import compute_dtype
 from foveate.integrations.models import KnownModel
+from foveate.pipelines.memory import tile_when_full
+from foveate.pipelines.sources import load_model
 
 PATCH = 2
 SLOTS = "transformer", "transformer_2"
@@ -45,7 +47,7 @@ class Sampling(NamedTuple):
     size: tuple[int, int, int]
     latents: tuple[int, int, int, int]
     generator: torch.Generator
-    image: Any = None
+    pictures: Mapping[str, Any]
 
     def noise(self) -> Tensor:
         return torch.randn(1, *self.latents, generator=self.generator)
@@ -100,6 +102,15 @@ class PipelineSpec(ABC):
         """And its commit on the hub."""
         return self.VAE.load_config(self.name, subfolder="vae", return_commit_hash=True)
 
+    @cached_property
+    def transformer_config(self) -> dict[str, Any]:
+        return self.MODEL.model_class.load_config(self.name, subfolder=SLOTS[0])
+
+    def check_pictures(self, names: Collection[str]) -> None:
+        """Raise unless a request has just the pictures that the model can take."""
+        if names:
+            raise ValueError("this model makes videos from text alone, and takes no image")
+
     @abstractmethod
     def latent_space(self) -> tuple[int, int, int]:
         """Channels, and the compression in time and in space."""
@@ -117,8 +128,7 @@ class PipelineSpec(ABC):
 
     def load_vae(self) -> Any:
         # In 16 bits a VAE loses detail.
-        options = {"subfolder": "vae", "dtype": torch.float32, "use_safetensors": True}
-        return self.VAE.from_pretrained(self.name, **options)
+        return tile_when_full(load_model(self.VAE, str(self.name), "vae", torch.float32))
 
     def statistics(self, vae: Any, like: Tensor) -> Tensor:
         """The mean and the deviation by which latents are normalised."""

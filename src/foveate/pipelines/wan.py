@@ -1,12 +1,12 @@
 """Wan 2.1 and 2.2, from text or from an image. The objective is flow matching."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler
 from torch import Tensor
-from torch.nn.functional import mse_loss, pad
+from torch.nn.functional import mse_loss
 
 from foveate.integrations.models import WAN
 from foveate.integrations.spec import TIMESTEPS
@@ -64,6 +64,7 @@ class WanSpec(PipelineSpec):
         """From a mix of video and noise, predict noise minus video."""
         noisy, timestep = example.noisy(), example.level * TIMESTEPS
         target, images = example.noise - example.clean, example.extra.get("image")
+        images = None if images is None else images.flatten(0, -3)
         if "condition" in example.extra:
             noisy = torch.cat([noisy, example.extra["condition"][:, :, : noisy.shape[2]]], 1)
         if not self.config.get("expand_timesteps"):
@@ -87,23 +88,40 @@ class WanImageSpec(WanSpec):
     def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
         return self.load_pipeline(self.IMAGE_PARTS, dtype, vae=self.load_vae(), **transformers)
 
+    @property
+    def needs_last_frame(self) -> bool:
+        return bool(self.transformer_config.get("pos_embed_seq_len"))
+
+    def check_pictures(self, names: Collection[str]) -> None:
+        if "image" not in names:
+            raise ValueError("this model makes a video from an image; give --image")
+        if "last_image" not in names and self.needs_last_frame:
+            raise ValueError("this model needs a last frame too; give --last-image")
+        first_alone = self.has_image_encoder or self.config.get("expand_timesteps")
+        if "last_image" in names and first_alone and not self.needs_last_frame:
+            raise ValueError("this model takes a first frame alone; leave out --last-image")
+
     def conditions(self, encoder: Any, video: Tensor) -> Tensors:
-        """As the pipeline makes them from a first frame."""
+        """As the pipeline makes them from a first frame, and perhaps a last one."""
         if self.config.get("expand_timesteps"):
             return {}
-        # The first frame and then grey ones. The mask has a channel for each frame of a latent.
-        first = video[:1].to(encoder.device) / 127.5 - 1
-        latents = self.encode(encoder.vae, pad(first, (0, 0, 0, 0, 0, 0, 0, len(video) - 1)))
+        given = [0, -1] if self.needs_last_frame else [0]
+        # The other frames are grey. The mask has a channel for each frame of a latent.
+        pixels = torch.zeros(video.shape, device=encoder.device)
+        pixels[given] = video[given].to(encoder.device) / 127.5 - 1
+        latents = self.encode(encoder.vae, pixels)
         mask = latents.new_zeros(self.latent_space()[1], *latents.shape[1:])
+        mask[-1, -1] = self.needs_last_frame
         mask[:, 0] = 1
         found = {"condition": torch.cat([mask, latents])}
         if self.has_image_encoder:
-            found["image"] = encoder.part(self.IMAGE_PARTS).encode_image(video[0].numpy())[0]
+            images = encoder.part(self.IMAGE_PARTS).encode_image([*video[given].numpy()])
+            found["image"] = images.squeeze(0)
         return found
 
     def denoise(self, pipeline: Any, sampling: Sampling, **options: Any) -> Tensor:
         return super().denoise(
-            pipeline, sampling, image=sampling.image, **sampling.sizes(), **options
+            pipeline, sampling, **sampling.pictures, **sampling.sizes(), **options
         )
 
     def given_first_frame(self, example: Example) -> Tensor:

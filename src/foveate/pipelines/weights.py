@@ -5,20 +5,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import GGUFQuantizationConfig
 from torch import Tensor, nn
 
 from foveate.integrations.models import WAN
 from foveate.pipelines.spec import PipelineSpec
 
 
-def load_transformer(spec: PipelineSpec, name: str, folder: str, dtype: torch.dtype) -> Any:
-    model, found = spec.MODEL.model_class.from_pretrained(
-        name, subfolder=folder, dtype=dtype, use_safetensors=True, output_loading_info=True
-    )
-    if model.config.get("pos_embed_seq_len"):
-        raise ValueError(f"{name} needs a last frame too, which the commands cannot give it yet")
-    if found["missing_keys"]:
-        raise ValueError(f"the transformer of {name} lacks {sorted(found['missing_keys'])[0]}")
+def from_file(kind: Any, path: Path, place: tuple[str, str], dtype: torch.dtype) -> Any:
+    """The transformer in a single file, with the configuration that lies at `place`."""
+    if not hasattr(kind, "from_single_file"):
+        raise ValueError(f"diffusers cannot load a {kind.__name__} from a single file")
+    options = {"config": place[0], "subfolder": place[1], "torch_dtype": dtype}
+    if path.suffix == ".gguf":
+        options["quantization_config"] = GGUFQuantizationConfig(compute_dtype=dtype)
+    model = kind.from_single_file(str(path), **options)
+    if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
+        raise ValueError(f"{path} is not this model's transformer: it lacks {absent[0]}")
     return model
 
 

@@ -8,7 +8,7 @@ from foveate.data import runs
 from foveate.files import check_writable
 from foveate.generate import compare, gaze
 from foveate.generate.loading import load_sampler
-from foveate.generate.samplers import Request
+from foveate.generate.requests import Request
 from foveate.generate.subjects import of_sampler
 from foveate.report.gaze import Point
 from foveate.report.page import write_page
@@ -22,9 +22,10 @@ def write_report(
     compared: Path | None = None,
     points: Sequence[Point] = (),
     image: str | None = None,
+    last_image: str | None = None,
 ) -> None:
     """`compared` is a folder from `compare`. Without one, two captions are compared."""
-    if not (run / runs.RECIPE).is_file():
+    if not runs.is_run(run):
         raise FileNotFoundError(f"{run} is not a run: it has no {runs.RECIPE}")
     results = None if compared is None else compare.load(compared)
     image = image if results is None else results["videos"][0].get("image")
@@ -32,7 +33,8 @@ def write_report(
     sampler = load_sampler(str(run), image=image is not None)
     if compared is None or results is None:
         prompts, compared = enumerate(sampler.prompts[:2]), run / runs.COMPARISON
-        requests = [sampler.request(prompt=text, seed=seed, image=image) for seed, text in prompts]
+        pictures = {"image": image, "last_image": last_image}
+        requests = [sampler.request(prompt=text, seed=seed, **pictures) for seed, text in prompts]
         results = compare.compare_subject(
             of_sampler(sampler, requests), sampler.attention, Variant(), compared
         )

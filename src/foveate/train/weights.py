@@ -21,6 +21,7 @@ from foveate.files import partial_name, settle
 from foveate.integrations.models import WAN
 from foveate.pipelines import loras
 from foveate.pipelines import weights as files
+from foveate.pipelines.sources import load_model
 from foveate.pipelines.spec import SLOTS, PipelineSpec
 from foveate.policy.config import is_dense
 from foveate.runtime import stored
@@ -52,7 +53,9 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
             model = files.new_transformer(PRESETS[settings.model].config(*widths), place)
         else:
             full = settings.tune == "full"
-            model = files.load_transformer(spec, *job.start(), torch.float32 if full else dtype)
+            model = load_model(
+                spec.MODEL.model_class, *job.start(), torch.float32 if full else dtype
+            )
             model.requires_grad_(full)
             if settings.tune == "lora":
                 _add_lora(model, settings.lora, Path(settings.model) / runs.LORA)

@@ -1,0 +1,93 @@
+"""The files and options that users add to a checkpoint, for any pipeline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from diffusers.models.attention_dispatch import AttentionBackendName
+
+from foveate.data import runs
+from foveate.devices import best_device
+from foveate.integrations.apply import transformers_of
+from foveate.integrations.models import KNOWN
+from foveate.pipelines import loras, memory, weights
+from foveate.pipelines.loras import Lora
+from foveate.pipelines.schedulers import rescheduled
+
+_IN_FULL = "lora_", "norm", "embed", "proj_out"  # layers that stay out of 8 bits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Additions:
+    """The commands' options of these names. They are checked before any weights load."""
+
+    lora: Sequence[Lora] = ()
+    transformer_file: Sequence[Path] = ()
+    fp8: bool = False
+    scheduler: str | None = None
+    shift: float | None = None
+    fps: float | None = None
+    attention_backend: str | None = None
+    compile: bool = False
+    offload: str = "auto"
+
+    def __post_init__(self) -> None:
+        for path in self.transformer_file:
+            if not path.is_file():
+                raise FileNotFoundError(f"the transformer {path} does not exist")
+            if path.suffix not in (".safetensors", ".gguf"):
+                raise ValueError(
+                    f"{path} is no .safetensors or .gguf file; a pickle could run code"
+                )
+        name = self.scheduler
+        if name is not None and not (name.endswith("Scheduler") and hasattr(diffusers, name)):
+            raise ValueError(
+                f"--scheduler takes a class of diffusers, like UniPCMultistepScheduler, not {name}"
+            )
+        backends = [each.value for each in AttentionBackendName]
+        if self.attention_backend not in (None, *backends):
+            raise ValueError(f"--attention-backend must be one of {', '.join(backends)}")
+        if self.fp8 and self.compile:
+            raise ValueError("diffusers' 8-bit layers cannot be compiled; drop --fp8 or --compile")
+        if self.offload not in memory.OFFLOADS:
+            raise ValueError(f"--offload must be one of {', '.join(memory.OFFLOADS)}")
+        for flag, value in (("--shift", self.shift), ("--fps", self.fps)):
+            if value is not None and not 0 < value < 1000:
+                raise ValueError(f"{flag} must be above 0 and below 1000, not {value}")
+
+    def placed_loras(self, count: int) -> list[Lora]:
+        """Each with those of `count` transformers that it is for. The files must be as many."""
+        if self.transformer_file and len(self.transformer_file) != count:
+            raise ValueError(f"this model needs {count} of --transformer-file, high noise first")
+        return [_placed(lora, count) for lora in self.lora]
+
+    def equip(self, pipeline: Any, dtype: torch.dtype) -> None:
+        """Add everything to a pipeline that is on the host, and make it run on the best device."""
+        models = transformers_of(pipeline).values()
+        if self.scheduler or self.shift:
+            pipeline.scheduler = rescheduled(pipeline.scheduler, self.scheduler, self.shift)
+        for number, lora in enumerate(self.placed_loras(len(models))):
+            loras.load(pipeline, lora, f"lora{number}")
+        for model in models:
+            self._equip(model, dtype)
+        memory.place(pipeline, best_device(), self.offload)
+
+    def _equip(self, model: Any, dtype: torch.dtype) -> None:
+        if self.fp8:
+            skipped = (*_IN_FULL, *(model._skip_layerwise_casting_patterns or ()))
+            model.enable_layerwise_casting(torch.float8_e4m3fn, dtype, skipped)
+        if self.attention_backend:
+            model.set_attention_backend(self.attention_backend)
+        if self.compile:
+            weights.compile_blocks(KNOWN[type(model).__name__].blocks(model).values())
+
+
+def _placed(lora: Lora, count: int) -> Lora:
+    if lora.transformers:
+        return lora
+    if runs.is_run(lora.folder):
+        return lora._replace(transformers=(runs.Recipe.load(lora.folder).settings.transformer,))
+    return lora._replace(transformers=lora.named_expert() if count == 2 else (1,))

@@ -1,0 +1,23 @@
+"""Another scheduler for a pipeline, on the noise that its model was trained for."""
+
+from typing import Any
+
+import diffusers
+
+
+def rescheduled(own: Any, name: str | None, shift: float | None) -> Any:
+    """`own`, as another class or with another shift. Classes have different names for a flow."""
+    kind, config = getattr(diffusers, name) if name else type(own), own.config
+    if "flow" not in config.get("prediction_type", "flow"):
+        if shift is not None or "FlowMatch" in kind.__name__:
+            raise ValueError(
+                "this model is no flow, so it takes no --shift and no flow's scheduler"
+            )
+        return kind.from_config(config)
+    shift = shift or config["shift" if "FlowMatch" in type(own).__name__ else "flow_shift"]
+    if "FlowMatch" in kind.__name__:
+        return kind.from_config(config, shift=shift)
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
+    if not flow.keys() <= kind._get_init_keys(kind):
+        raise ValueError(f"{name} cannot sample a flow; try UniPCMultistepScheduler")
+    return kind.from_config(config, **flow)

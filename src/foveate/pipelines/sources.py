@@ -1,0 +1,46 @@
+"""Finds a pipeline in a folder or on the hub, and loads one of its models."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline, ModularPipeline
+
+_INDEXES = DiffusionPipeline.config_name, ModularPipeline.config_name
+
+
+def find_pipeline(name: str) -> tuple[str, dict[str, Any]]:
+    """Its absolute path or its hub id, and its index of parts. No weights are read."""
+    if (path := Path(name)).exists():
+        if not any((path / index).is_file() for index in _INDEXES):
+            raise FileNotFoundError(f"{name} has neither a run.json nor a {_INDEXES[0]}")
+        name = str(path.resolve())
+    elif not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
+        raise FileNotFoundError(f"{name} does not exist, and is not a hub id")
+    failures = []
+    for kind in (DiffusionPipeline, ModularPipeline):
+        try:
+            return name, kind.load_config(name)
+        except OSError as error:
+            failures.append(error)
+    raise OSError(f"cannot load {name}; check its name, your access and the network. {failures[0]}")
+
+
+def folder_with(name: str, part: str) -> Path:
+    """The folder of a pipeline's `part`. Of a hub id, that alone is downloaded or found cached."""
+    if not Path(name).is_dir():
+        others = dict.fromkeys(key for key in find_pipeline(name)[1] if key != part)
+        # A model's own loader would ask the hub for its shards, even when they are cached.
+        name = DiffusionPipeline.download(name, use_safetensors=True, **others)
+    return Path(name, part)
+
+
+def load_model(kind: Any, name: str, part: str, dtype: torch.dtype) -> Any:
+    """Weights that are stored in `dtype` are mapped from their files, and not copied."""
+    model, found = kind.from_pretrained(
+        folder_with(name, part), dtype=dtype, use_safetensors=True, output_loading_info=True
+    )
+    if found["missing_keys"]:
+        raise ValueError(f"the {part} of {name} lacks {sorted(found['missing_keys'])[0]}")
+    return model
