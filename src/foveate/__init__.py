@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from foveate.generate.calibrate import calibrate as calibrate
     from foveate.generate.compare import compare as compare
     from foveate.integrations.apply import apply
+    from foveate.integrations.distillation import distillation_loss
     from foveate.integrations.spec import ModelSpec
     from foveate.integrations.video_attention import VideoAttention
     from foveate.ops.attention import attention
     from foveate.policy.config import Config
 
-__all__ = ["Config", "ModelSpec", "VideoAttention", "apply", "attention"]
+__all__ = ["Config", "ModelSpec", "VideoAttention", "apply", "attention", "distillation_loss"]
 # `compare` and `calibrate` are not listed, so that `import *` needs PyTorch alone.
 
 # Loaded on first use, so that the command line answers before PyTorch is imported.
@@ -26,6 +27,7 @@ _HOMES = {
     "attention": "foveate.ops.attention",
     "calibrate": "foveate.generate.calibrate",
     "compare": "foveate.generate.compare",
+    "distillation_loss": "foveate.integrations.distillation",
 }
 
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 TIMEOUT = 1800.0
+_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 _Result = TypeVar("_Result")
 
 
@@ -32,34 +32,28 @@ def everyone() -> Any:
     return dist.group.WORLD if count() > 1 else None
 
 
-def neighbours(size: int, timeout: float) -> Any:
-    """This rank's mesh of `size` consecutive ranks, or None for one. Every rank must call it."""
-    if count() % size:
-        raise ValueError(f"context={size} must divide the number of processes, {count()}")
-    if size == 1:
-        return None
-    # Not `init_device_mesh`, whose groups would have PyTorch's timeout in place of the job's.
-    group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=timeout))
-    return DeviceMesh.from_group(group, "cuda" if torch.cuda.is_available() else "cpu")
-
-
 @contextmanager
 def launched(timeout: float | None = None, share_gpu: bool = False) -> Iterator[None]:
     """Join the other ranks if torchrun started this process. `timeout` bounds every wait.
 
-    With `share_gpu`, all use the first GPU and talk through the host, since NCCL refuses that.
+    With `share_gpu`, all use the first GPU. NCCL allows that if each claims a host of its own, and
+    then sends through sockets on loopback.
     """
     if joined() or "WORLD_SIZE" not in os.environ:
         yield
         return
     backend = "gloo"
-    if torch.cuda.is_available() and not share_gpu:
-        local = int(os.environ.get("LOCAL_RANK", 0))
+    if torch.cuda.is_available():
+        local = 0 if share_gpu else int(os.environ.get("LOCAL_RANK", 0))
+        if share_gpu:
+            os.environ.update(_LOOPBACK, NCCL_HOSTID=f"rank{os.environ['RANK']}", LOCAL_RANK="0")
         if local >= torch.cuda.device_count():
             raise ValueError(f"more processes than GPUs ({torch.cuda.device_count()}) on this node")
         torch.cuda.set_device(local)
         backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout or TIMEOUT))
+    if "nccl" in backend:  # all ranks must be in NCCL's first call, and a transfer has only some
+        dist.all_reduce(torch.zeros(1, device="cuda"))
     yield
     # Not after an error: the other ranks may be inside a collective, and this would wait for them.
     dist.destroy_process_group()

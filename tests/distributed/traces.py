@@ -1,4 +1,4 @@
-"""Records each rank's communication, and replays it under NCCL's rules.
+"""Records each rank's transfers, and replays them under NCCL's rules.
 
 NCCL has no tags. A rank's calls run one after another, a transfer pairs with the next one between
 the same two ranks, and a call ends only when all of its transfers have met their partners.
@@ -15,7 +15,7 @@ CALLS = []
 
 
 def replay(traces):
-    """A call is a list of (kind, peer, bytes). A collective's peer is the ranks of its group."""
+    """A call is a list of (kind, peer, bytes)."""
     queues = [deque(map(list, trace)) for trace in traces]
 
     def first(rank, kind, peer):
@@ -26,12 +26,13 @@ def replay(traces):
         moved = False
         for rank, queue in enumerate(queues):
             for kind, peer, _ in list(queue[0] if queue else []):
-                sides = [(each, kind, peer) for each in peer] if isinstance(peer, tuple) else []
-                sides += [(rank, kind, peer), (peer, "irecv", rank)] if kind == "isend" else []
-                if sides and all(ops := [first(*side) for side in sides]):
-                    assert len({op[2] for op in ops}) == 1, f"sizes differ: {ops}"
-                    for (each, *_), op in zip(sides, ops, strict=True):
-                        queues[each][0].remove(op)
+                if kind != "isend":
+                    continue
+                sent, taken = first(rank, kind, peer), first(peer, "irecv", rank)
+                if taken:
+                    assert sent[2] == taken[2], f"sizes differ: {sent}, {taken}"
+                    queue[0].remove(sent)
+                    queues[peer][0].remove(taken)
                     moved = True
         for queue in queues:
             if queue and not queue[0]:
@@ -42,23 +43,14 @@ def replay(traces):
 @contextmanager
 def checked():
     CALLS.clear()
-    calls, real = CALLS, {name: getattr(dist, name) for name in ("all_reduce", "all_gather")}
-    batch = dist.batch_isend_irecv
+    calls, batch = CALLS, dist.batch_isend_irecv
 
     def transfers(ops):
         assert not any(op.tag for op in ops)
         calls.append([(op.op.__name__, op.peer, op.tensor.nbytes) for op in ops])
         return batch(ops)
 
-    def collective(name):
-        def call(*tensors, group=None, **keywords):
-            members = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
-            calls.append([(name, members, tensors[-1].nbytes)])
-            return real[name](*tensors, group=group, **keywords)
-
-        return call
-
-    with mock.patch.multiple(dist, batch_isend_irecv=transfers, **{n: collective(n) for n in real}):
+    with mock.patch.object(dist, "batch_isend_irecv", transfers):
         yield
     traces = [None] * dist.get_world_size()
     dist.all_gather_object(traces, calls)

@@ -121,3 +121,14 @@ def test_compiled_and_sharded_training_runs_on_nccl(clips, pretrained, tmp_path)
     got, want = (read_metrics(tmp_path / name / runs.METRICS) for name in "ab")
     assert [x["loss"] for x in got] == pytest.approx([x["loss"] for x in want], rel=0.02)
     assert got[-1]["attention"] in ("hopper", "triton") and (tmp_path / "lora" / runs.LORA).exists()
+
+
+@pytest.mark.parametrize(("allowed", "warns"), [("0", True), ("1000", False)])
+def test_it_says_when_torchrun_would_kill_it_before_a_checkpoint(
+    clips, tmp_path, monkeypatch, capsys, allowed, warns
+):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", allowed)
+    monkeypatch.setattr(loop, "_USUAL_GRACE", int(allowed))
+    train(clips, tmp_path, {**SETTINGS, "steps": 1})
+    assert (f"torchrun kills {allowed} s after" in capsys.readouterr().err) == warns

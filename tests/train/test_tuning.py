@@ -37,7 +37,8 @@ def test_full_tuning_moves_every_part_and_plain_diffusers_loads_it(clips, pretra
     moved = [float((after[name] - before[name]).abs().max()) for name in before]
     assert 0 < min(moved) and max(moved) < 0.05  # noqa: SIM300
     sampler = load_sampler(str(tmp_path))
-    assert (sampler.request().frames, sampler.defaults.height, sampler.defaults.steps) == (5, 32, 50)
+    usual = sampler.request()
+    assert (usual.frames, usual.height, usual.steps) == (5, 32, 50)
     assert (
         video_of(sampler).shape == (5, 32, 48, 3) and (tmp_path / "samples/step-2-1.mp4").exists()
     )
@@ -141,9 +142,9 @@ def test_the_objective_and_its_shift_are_the_schedulers():
     torch.testing.assert_close(levels, scheduler.sigmas[:2])
     clean, noise = torch.randn(2, 1, 16, 1, 2, 2)
 
-    def perfect(noisy, timestep, *_, **__):
+    def perfect(hidden_states, timestep, **_):
         torch.testing.assert_close(timestep, scheduler.timesteps[1:])
-        velocity = (noisy - clean) / levels[1]
+        velocity = ((noisy := hidden_states) - clean) / levels[1]
         scheduler.set_begin_index(1)
         torch.testing.assert_close(scheduler.step(velocity, timestep[0], noisy).prev_sample, clean)
         return (velocity,)

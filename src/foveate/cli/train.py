@@ -1,18 +1,25 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from foveate.cli import options
 
 
+def _distilling(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Teaching a model to be sparse")
+
+
 @options.grouped(attention=options.ATTENTION)
 def train(
-    clips: options.Clips,
     out: Annotated[Path, Option(help="The run's folder.")],
+    clips: Annotated[
+        Path | None, Argument(help="A folder of captioned clips, or its manifest.")
+    ] = None,
     model: options.Start = None,
     tune: Annotated[
-        str | None, Option(help="What learns: full (the default), lora, or predictors alone.")
+        str | None,
+        Option(help="What learns: full (the default), lora (when distilling), or predictors."),
     ] = None,
     transformer: Annotated[
         int | None, Option(min=1, max=2, help="Of Wan 2.2's two: 1 for high noise, 2 for low.")
@@ -28,6 +35,14 @@ def train(
     size: options.Sizes = None,
     frames: options.Lengths = None,
     fps: options.Fps = None,
+    distil: Annotated[
+        bool | None, _distilling("Match the model's own dense output, not the clips.", "--distil")
+    ] = None,
+    prompts: Annotated[
+        Path | None, _distilling("Distil on the dense model's own steps for these prompts.")
+    ] = None,
+    sampling_steps: Annotated[int | None, _distilling("The steps that you sample with.")] = None,
+    guidance: Annotated[float | None, _distilling("And the guidance; 1 turns it off.")] = None,
     timeout: options.Timeout = None,
     *,
     attention: options.Flags,
@@ -40,6 +55,8 @@ def train(
         fps,
         model=model,
         tune=tune,
+        distil=distil,
+        sampling={"steps": sampling_steps, "guidance": guidance},
         transformer=transformer,
         steps=steps,
         seed=seed,
@@ -47,11 +64,12 @@ def train(
         timeout=timeout,
         attention=attention,
     )
+    from foveate.generate.prompts import read_prompts
     from foveate.progress import say
     from foveate.train import loop, trainer
 
     try:
-        trainer.train(clips, out, given)
+        trainer.train(clips, out, given, prompts=read_prompts(prompts) if prompts else ())
     except loop.Stopped as stop:
         say(str(stop))
         raise Exit(stop.status) from None

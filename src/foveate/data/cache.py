@@ -22,11 +22,12 @@ _ENTRY = "foveate-cache", 1
 
 
 class Item(NamedTuple):
-    """A piece of a clip, encoded."""
+    """A piece of a clip, encoded. A `sampled` one has some steps of a video in the making."""
 
     bucket: Bucket
     latents: Path
     text: Path
+    sampled: bool = False
 
 
 def _digest(*facts: object) -> str:
@@ -70,24 +71,23 @@ class Cache:
 
         return self._noted(clip, "sha256", digest)
 
-    def _filled(self, name: str, make: Callable[[], Tensors]) -> Path:
-        path = self._path(name, ".safetensors")
+    def entry(self, facts: tuple[object, ...], make: Callable[[], Tensors]) -> Path:
+        """The file with what `make` gives, which the `facts` decide."""
+        path = self._path(_digest(*facts), ".safetensors")
         try:
             load(path)
         except (FileNotFoundError, ValueError):
             files.write_tensors(path, *_ENTRY, dict(make()))
         return path
 
-    def marks(self, clips: list[Clip]) -> list[str]:
-        """A short digest of each clip's bytes and caption."""
-        return shared_out(
-            "Checking clips", clips, lambda c: _digest(self._content(c.path), c.caption)[:12]
-        )
+    def marks(self, clips: list[Clip], prompts: Iterable[str]) -> list[str]:
+        """A short digest of each clip's bytes and caption, and of each prompt."""
+        found = shared_out("Checking clips", clips, lambda c: (self._content(c.path), c.caption))
+        return [_digest(*each)[:12] for each in (*found, *zip(prompts))]
 
     def texts(self, encoder: Encoder, captions: Iterable[str]) -> dict[str, Path]:
         def embed(caption: str) -> Path:
-            name = _digest(encoder.fingerprint, caption)
-            return self._filled(name, lambda: encoder.embed(caption))
+            return self.entry((encoder.fingerprint, caption), lambda: encoder.embed(caption))
 
         distinct = list(dict.fromkeys(captions))
         entries = shared_out("Encoding captions", distinct, embed)
@@ -105,8 +105,8 @@ class Cache:
 
         def encode(piece: Piece) -> Item:
             cut = piece.start, piece.frames, piece.bucket[1:], fps, READER
-            name = _digest(encoder.fingerprint, self._content(piece.clip.path), cut)
-            path = self._filled(name, lambda: tensors(piece.read(fps)))
+            facts = encoder.fingerprint, self._content(piece.clip.path), cut
+            path = self.entry(facts, lambda: tensors(piece.read(fps)))
             return Item(piece.bucket, path, texts[piece.clip.caption])
 
         found = shared_out("Encoding clips", pieces, encode)

@@ -99,7 +99,7 @@ def shared_out(title: str, tasks: list[_Task], do: Callable[[_Task], _Result]) -
 
     def own_share() -> list[_Result]:
         share, results = tasks[ranks.rank() :: ranks.count()], []
-        with bar(title, len(share)) as advance:
+        with bar(title if tasks else None, len(share)) as advance:
             for task in share:
                 results.append(do(task))
                 advance()

@@ -51,6 +51,20 @@ class Lora(Section):
     targets: Annotated[tuple[str, ...], Field(min_length=1)] = Builtin.spec.lora_targets()
 
 
+class Sampling(Section):
+    """How the model is meant to be sampled. What is None is its own, or its pipeline's."""
+
+    frames: Frames | None = None
+    height: Count | None = None
+    width: Count | None = None
+    steps: Count | None = None
+    guidance: Annotated[float, Field(ge=1)] | None = None
+    guidance_2: Annotated[float, Field(ge=1)] | None = None
+    scheduler: str | None = None
+    shift: Positive | None = None
+    videos: Annotated[int, Field(ge=1, le=1000)] = 1
+
+
 class Log(Section):
     every: Count = 20
     validate_every: Whole = 500
@@ -67,6 +81,7 @@ class Settings(Section):
     model: str
     encoders: str | None = None
     tune: Literal["full", "lora", "predictors"] = "full"
+    distil: bool = False
     transformer: Literal[1, 2] = 1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: Count
@@ -88,6 +103,7 @@ class Settings(Section):
     data: Data
     short: Short = Short()
     lora: Lora = Lora()
+    sampling: Sampling = Sampling()
     log: Log = Log()
 
     def replica(self) -> tuple[int, int]:
@@ -160,7 +176,11 @@ def verify(model: Model) -> None:
         return
     parts.check(Path(model.name))
     place = model.place(recipe.settings.transformer)
-    if recipe.base_digest and recipe.base_digest != identity_of(*place):
+    if (
+        recipe.base_digest
+        and recipe.settings.tune != "full"
+        and recipe.base_digest != identity_of(*place)
+    ):
         say(f"{place[0]} has changed since {model.name} was trained on it")
 
 

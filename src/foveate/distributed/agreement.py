@@ -1,4 +1,4 @@
-"""The collectives by which a group's ranks learn where they are, and that they run the same job."""
+"""The exchanges by which a group's ranks learn where they are, and that they run the same job."""
 
 import hashlib
 import os
@@ -6,21 +6,17 @@ import socket
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from foveate.distributed.transport import patiently
+from foveate.distributed.transport import Transport
 
 _WAVES = (0.0, 0.61, 1.37, 2.23, 2.91)
 _ROUNDING = 1e-3
 
 
-def gathered(group: dist.ProcessGroup, x: Tensor) -> Tensor:
+def gathered(transport: Transport, x: Tensor) -> Tensor:
     """Every rank's `x`, stacked."""
-    parts = [torch.empty_like(x) for _ in range(dist.get_world_size(group))]
-    with patiently():
-        dist.all_gather(parts, x.contiguous(), group=group)
-    return torch.stack(parts)
+    return torch.stack(transport.uncounted.gather(x))
 
 
 def digest(text: str) -> int:
@@ -29,23 +25,25 @@ def digest(text: str) -> int:
 
 
 def surroundings(
-    group: dist.ProcessGroup, device: torch.device, figures: Sequence[float] = ()
+    transport: Transport, device: torch.device, figures: Sequence[float] = ()
 ) -> tuple[tuple[int, ...], list[float]]:
     """Each rank's node, and the lowest that any rank has of each of the `figures`."""
     # Containers and namespaces can share a host name. torchrun tells their agents apart.
     node = digest(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}")
     own = torch.tensor([node, *figures], dtype=torch.float64, device=device)
-    names, *others = gathered(group, own).T.tolist()
+    names, *others = gathered(transport, own).T.tolist()
     known = list(dict.fromkeys(names))
     return tuple(map(known.index, names)), list(map(min, others))
 
 
 def same_job(
-    group: dist.ProcessGroup, settings: str, tensors: Mapping[str, Tensor], device: torch.device
+    transport: Transport, settings: str, tensors: Mapping[str, Tensor], device: torch.device
 ) -> None:
     """Every rank raises if any has other settings or shapes."""
     shapes = repr([(name, tuple(x.shape), x.dtype) for name, x in tensors.items()])
-    seen = gathered(group, torch.tensor([digest(settings), digest(shapes)], device=device)).cpu()
+    seen = gathered(
+        transport, torch.tensor([digest(settings), digest(shapes)], device=device)
+    ).cpu()
     for column, (what, own) in enumerate((("settings", settings), ("shapes", shapes))):
         if (seen[:, column] != seen[0, column]).any():
             raise ValueError(f"the ranks of a group were given different {what}; here, {own}")
@@ -59,7 +57,7 @@ def _sketch(x: Tensor) -> Tensor:
 
 
 def same_inputs(
-    group: dist.ProcessGroup,
+    transport: Transport,
     tensors: Mapping[str, Tensor],
     news: Sequence[float],
     device: torch.device,
@@ -67,7 +65,7 @@ def same_inputs(
     """Every rank raises if any has other values. Every rank's `news` comes back, on the host."""
     own = [_sketch(x).to(device, torch.float64) for x in tensors.values()]
     own.append(torch.tensor(news, dtype=torch.float64, device=device))
-    sketches, heard = gathered(group, torch.cat(own)).cpu().tensor_split([-len(news)], 1)
+    sketches, heard = gathered(transport, torch.cat(own)).cpu().tensor_split([-len(news)], 1)
     sketches = sketches.view(len(sketches), len(tensors), 1 + len(_WAVES))
     apart = (sketches - sketches[0]).abs() > _ROUNDING * sketches[0, :, :1]
     for name, differs in zip(tensors, apart.any(2).any(0).tolist(), strict=True):

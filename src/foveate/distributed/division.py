@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.nn.functional import pad
@@ -12,7 +11,7 @@ from foveate.distributed import agreement
 from foveate.distributed.exchange import Exchange, OwnHeads
 from foveate.distributed.parts import Parts
 from foveate.distributed.placements import Fetches, HeadPlacement, PartPlacement
-from foveate.distributed.transport import Transport, patiently
+from foveate.distributed.transport import Transport
 from foveate.ops.placement import Text
 from foveate.policy.layout_costs import Block, Job
 from foveate.policy.layouts import Choice
@@ -72,9 +71,7 @@ class Division:
 
     def total(self, x: Tensor) -> Tensor:
         """Replace `x` by its sum over all ranks of all teams."""
-        with patiently():
-            dist.all_reduce(x, group=self.everyone.group)
-        return x
+        return x.copy_(agreement.gathered(self.everyone, x).sum(0))
 
     def _team_sum(self, x: Tensor) -> Tensor:
         sums = x.new_zeros(len(self.teams), *x.shape)
@@ -114,14 +111,12 @@ class _Gathered(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, x: Tensor, transport: Transport, partial: bool) -> Tensor:
         ctx.transport, ctx.partial = transport, partial
-        return agreement.gathered(transport.group, x)
+        return agreement.gathered(transport, x)
 
     @staticmethod
     def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor, None, None]:
         # Each rank holds a part of every gradient, and DDP and FSDP take their mean, not their sum.
         if not ctx.partial:
             return upstream[ctx.transport.rank] * ctx.transport.count, None, None
-        total = upstream.clone(memory_format=torch.contiguous_format)
-        with patiently():
-            dist.all_reduce(total, group=ctx.transport.group)
-        return total[ctx.transport.rank], None, None
+        parts = ctx.transport.uncounted.swap(list(upstream), [x.shape for x in upstream])
+        return torch.stack(parts).sum(0), None, None

@@ -53,17 +53,22 @@ class _Order(NamedTuple):
 class Fetch:
     """The transfers for a part whose groups made `selections`, one among each part's keys.
 
-    Making it waits for the GPU once, since the host must know the sizes.
+    The host must know their sizes, so it waits for the GPU, unless it is given the `counts` of an
+    earlier fetch for the same selections.
     """
 
     def __init__(
-        self, transport: Transport, sizes: Sequence[int], selections: Sequence[Tensor]
+        self,
+        transport: Transport,
+        sizes: Sequence[int],
+        selections: Sequence[Tensor],
+        counts: list[int] | None,
     ) -> None:
         self.transport, own = transport, transport.rank
         asking = [any_group(each) for each in selections]
         asked = transport.swap(asking, [asking[own].shape] * transport.count)
         wanted = [unpack(bits) for bits in (*asking, *asked)]
-        counts = torch.stack([each.sum() for each in wanted]).tolist()
+        self.counts = counts = counts or torch.stack([each.sum() for each in wanted]).tolist()
         orders = list(map(_Order, wanted, counts, [*sizes, *[sizes[own]] * transport.count]))
         self.taken, self.given = orders[: transport.count], orders[transport.count :]
         self.fetched = sum(order.rows for order in self.taken) - self.taken[own].rows

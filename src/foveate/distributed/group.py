@@ -43,17 +43,18 @@ class Share(NamedTuple):
 class Group:
     """A *team* is the ranks that run one pass: all of them, or half for each guidance branch."""
 
-    def __init__(self, group: dist.ProcessGroup | DeviceMesh, config: Config) -> None:
+    def __init__(self, group: dist.ProcessGroup | DeviceMesh | Transport, config: Config) -> None:
         if isinstance(group, DeviceMesh) and group.ndim == 1:
             group = group.get_group()
-        if not isinstance(group, dist.ProcessGroup):
+        if not isinstance(group, (dist.ProcessGroup, Transport)):
             raise TypeError(
                 "group must be a process group that this rank is in, or a DeviceMesh of one "
                 f"dimension, not {type(group).__name__}"
             )
-        self.group, self.layout, self.everyone = group, config.layout, Transport.of(group)
+        self.everyone = group.uncounted if isinstance(group, Transport) else Transport.of(group)
+        self.layout = config.layout
         self.cluster = Cluster.load(config.cluster)
-        self.nodes = self.cluster.nodes_of(tuple(dist.get_process_group_ranks(group))) or ()
+        self.nodes = self.cluster.nodes_of(self.everyone.global_ranks) or ()
         self.splits_guidance = config.split_guidance and self.everyone.count > 1
         for halved in {False, self.splits_guidance}:
             for members in self.teams(halved):
@@ -73,14 +74,14 @@ class Group:
 
     def check_job(self, settings: str, inputs: Mapping[str, Tensor], device: torch.device) -> None:
         """Every rank raises if any has other settings or shapes."""
-        agreement.same_job(self.group, settings, inputs, device)
+        agreement.same_job(self.everyone, settings, inputs, device)
 
     def weakest(self, own: Device, device: torch.device) -> Device:
         """The least that any rank's card offers, so that all plan alike. `own` is this rank's."""
         if self._weakest is None:
             hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
             card = hopper, own.flops or 0, own.memory or 0
-            nodes, self._weakest = agreement.surroundings(self.group, device, card)
+            nodes, self._weakest = agreement.surroundings(self.everyone, device, card)
             self.nodes = self.nodes or nodes
             if (memory := self._weakest[2]) and "card" not in self.cluster.model_fields_set:
                 known = self.cluster.card.model_copy(update={"memory_gib": memory / 2**30})
@@ -137,7 +138,7 @@ class Group:
         decided = [(layer.action, layer.trial, layer.stale) for layer in plan.layers]
         digest = agreement.digest(repr([plan.stretch, decided, [each[:2] for each in choices]]))
         news = [digest, *(counts or [0] * 2 * len(blocks))]
-        heard = agreement.same_inputs(self.group, inputs, news, device)
+        heard = agreement.same_inputs(self.everyone, inputs, news, device)
         if any(len(set(heard[list(members), 0].tolist())) > 1 for members in teams):
             raise ValueError("the ranks of a group made different plans; give all one cluster file")
         self._learn(heard[:, 1:].sum(0).view(-1, 2).tolist())

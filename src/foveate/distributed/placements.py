@@ -100,6 +100,7 @@ class PartPlacement(HeadPlacement):
         self.ring = Ring(transport.rank, transport.count, ring_size)
         self.cap, self.fetches = cap, fetches
         self.rows = max(1, self.size)
+        self._counts: list[int] | None = None  # which a recomputation and the backward pass share
 
     def select(self, q: Tensor, k: Tensor, selector: Selector, keep: Tensor) -> Tensor:
         own = self.heads.narrow(keep, -1)[..., None]
@@ -166,7 +167,9 @@ class PartPlacement(HeadPlacement):
         return State(*(torch.cat(pair, 1) for pair in pairs))
 
     def _fetch(self, selection: Tensor) -> Fetch:
-        fetch = Fetch(self.transport, self.parts.sizes, selection.split(words_of(self.parts), 3))
+        by_part = selection.split(words_of(self.parts), 3)
+        fetch = Fetch(self.transport, self.parts.sizes, by_part, self._counts)
+        self._counts = fetch.counts
         if self.size and self.heads.own:
             lanes, remote = selection[:, :, 0, 0].numel(), sum(self.parts.sizes) - self.size
             self.fetches.fetched += fetch.fetched

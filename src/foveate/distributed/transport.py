@@ -47,16 +47,31 @@ class Pending:
 
 @dataclass(frozen=True)
 class Transport:
-    """`members` and `own` are ranks of `group`. `sent` counts bytes by their receiver."""
+    """`members` and `own` are ranks of `group`, counted from its rank `first`.
+
+    `sent` counts bytes by their receiver.
+    """
 
     group: dist.ProcessGroup
     members: tuple[int, ...]
     own: int
+    first: int = 0
     sent: Counter[int] = field(default_factory=Counter)
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup) -> "Transport":
-        return cls(group, tuple(range(dist.get_world_size(group))), dist.get_rank(group))
+    def of(cls, group: dist.ProcessGroup, size: int | None = None) -> "Transport":
+        """Between all ranks of `group`, or within this rank's run of `size` consecutive ones."""
+        size, rank = size or dist.get_world_size(group), dist.get_rank(group)
+        return cls(group, tuple(range(size)), rank % size, rank - rank % size)
+
+    @property
+    def global_ranks(self) -> tuple[int, ...]:
+        return tuple(dist.get_global_rank(self.group, self.first + each) for each in self.members)
+
+    @property
+    def uncounted(self) -> "Transport":
+        """For what is no part of attention's traffic."""
+        return replace(self, sent=Counter())
 
     @property
     def rank(self) -> int:
@@ -86,7 +101,9 @@ class Transport:
                 if call is dist.isend:
                     self.sent[self.members[peer]] += x.nbytes
                 ops.append(
-                    dist.P2POp(call, carried, group=self.group, group_peer=self.members[peer])
+                    dist.P2POp(
+                        call, carried, group=self.group, group_peer=self.first + self.members[peer]
+                    )
                 )
         with patiently():
             return Pending(dist.batch_isend_irecv(ops) if ops else [], ops, copies)

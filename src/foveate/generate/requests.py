@@ -1,6 +1,5 @@
 """A request for a video of a family that the commands know: its defaults and its checks."""
 
-import dataclasses
 import math
 import os
 from dataclasses import dataclass
@@ -66,22 +65,25 @@ def check_numbers(given: dict[str, Any]) -> None:
         )
 
 
-def _usual(encoder: Encoder, recipe: Recipe | None) -> Request:
-    video, _, steps, guidance, second = encoder.spec.usual()
-    if encoder.spec.name is None:
-        steps, guidance = 40, 2.0
-    frames, height, width = video if recipe is None else recipe.video
-    return Request(
-        frames=frames, height=height, width=width, steps=steps, guidance=guidance, guidance_2=second
+def _usual(encoder: Encoder, recipe: Recipe | None) -> dict[str, Any]:
+    usual = encoder.spec.usual()
+    usual = usual._replace(steps=40, guidance=2.0) if encoder.spec.name is None else usual
+    size = zip(("frames", "height", "width"), recipe.video if recipe else usual.video, strict=True)
+    found = dict(size, steps=usual.steps, guidance=usual.guidance, guidance_2=usual.guidance_2)
+    return (
+        _over(found, recipe.settings.sampling.model_dump(include=set(found))) if recipe else found
     )
+
+
+def _over(below: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The second guidance follows a first one that is given."""
+    given = {name: value for name, value in given.items() if value is not None}
+    return below | ({"guidance_2": None} if "guidance" in given else {}) | given
 
 
 def request_for(encoder: Encoder, recipe: Recipe | None, **given: Any) -> Request:
     """The model's or the run's defaults, with whatever is given and not None."""
-    given = {name: value for name, value in given.items() if value is not None}
-    if "guidance" in given:
-        given.setdefault("guidance_2", None)  # which follows the first
-    request, spec = dataclasses.replace(_usual(encoder, recipe), **given), encoder.spec
+    request, spec = Request(**_over(_usual(encoder, recipe), given)), encoder.spec
     if request.guidance_2 is not None and spec.boundary is None:
         raise ValueError("--guidance-2 is for Wan 2.2's second transformer; this model has one")
     if min(size := (request.frames, request.height, request.width)) > 0:

@@ -15,6 +15,7 @@ from foveate.devices import best_device
 from foveate.generate.requests import Request, request_for
 from foveate.integrations.apply import attach
 from foveate.ops.dense import fastest_dense
+from foveate.pipelines.schedulers import rescheduled
 from foveate.pipelines.spec import Sampling, Tensors
 from foveate.policy.config import Config, is_dense
 from foveate.progress import bar
@@ -54,6 +55,8 @@ class Sampler:
         self.device, self.encoder, spec = best_device(), encoder, encoder.spec
         self.pipeline = spec.denoiser(transformers, spec.dtype(self.device))
         self.pipeline.set_progress_bar_config(disable=True)
+        if recipe and ((own := recipe.settings.sampling).scheduler or own.shift):
+            self.pipeline.scheduler = rescheduled(self.pipeline.scheduler, own.scheduler, own.shift)
         self.embed: Callable[[str], Tensors] = functools.lru_cache(4)(encoder.embed)
         self.saved: list[Path] = []
         self.recipe, self.fps = recipe, (recipe and recipe.settings.data.fps) or spec.usual().fps

@@ -74,21 +74,31 @@ class CogVideoXSpec(PipelineSpec):
         """Close to uniform over the timesteps."""
         return {"shift": 1.0, "spread": 1.7}
 
-    def loss(self, transformer: Any, example: Example) -> Tensor:
-        config, scheduler = transformer.config, self._scheduler
+    def _mix(self, transformer: Any, example: Example) -> tuple[Tensor, Tensor, Tensor]:
+        """The latents and the noise with their frames first and in whole patches; the timestep."""
         clean, noise = example.clean.transpose(1, 2), example.noise.transpose(1, 2)
-        if missing := -clean.shape[1] % (config.patch_size_t or 1):
+        if missing := -clean.shape[1] % (transformer.config.patch_size_t or 1):
             clean = torch.cat([clean[:, :1].expand(-1, missing, -1, -1, -1), clean], 1)
             # Turned about, so that the added frames' noise is their own.
             noise = torch.cat([noise[:, -1:].flip(2, 3, 4).expand_as(clean[:, :missing]), noise], 1)
-        timestep, rotary = (example.level * TIMESTEPS).long().clamp(max=999), None
-        if config.use_rotary_positional_embeddings:
-            bare = self._scaled(self.pipeline_class(None, None, None, transformer, scheduler))
+        return clean, noise, example.timestep().long().clamp(max=TIMESTEPS - 1)
+
+    def inputs(self, transformer: Any, example: Example) -> dict[str, Any]:
+        (clean, noise, timestep), rotary = self._mix(transformer, example), None
+        if transformer.config.use_rotary_positional_embeddings:
+            bare = self._scaled(self.pipeline_class(None, None, None, transformer, self._scheduler))
             sides = (side * bare.vae_scale_factor_spatial for side in clean.shape[3:])
             rotary = bare._prepare_rotary_positional_embeddings(
                 *sides, clean.shape[1], clean.device
             )
-        noisy = scheduler.add_noise(clean, noise, timestep)
-        inputs = noisy, example.text, timestep
-        (predicted,) = transformer(*inputs, image_rotary_emb=rotary, return_dict=False)
-        return mse_loss(predicted.float(), scheduler.get_velocity(clean, noise, timestep))
+        noisy = clean if example.sampled else self._scheduler.add_noise(clean, noise, timestep)
+        return {
+            "hidden_states": noisy,
+            "encoder_hidden_states": example.text,
+            "timestep": timestep,
+            "image_rotary_emb": rotary,
+        }
+
+    def loss(self, transformer: Any, example: Example) -> Tensor:
+        velocity = self._scheduler.get_velocity(*self._mix(transformer, example))
+        return mse_loss(self.predict(transformer, example), velocity)

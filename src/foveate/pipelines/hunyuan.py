@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from foveate.integrations.models import HUNYUAN
-from foveate.integrations.spec import TIMESTEPS
 from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors, Usual
 
 
@@ -54,9 +52,14 @@ class HunyuanSpec(PipelineSpec):
             **options,
         ).frames[0]
 
-    def loss(self, transformer: Any, example: Example) -> Tensor:
-        """At a guidance of 1, since the target is not guided."""
-        timestep, extra = example.level * TIMESTEPS, example.extra
-        inputs = example.noisy(), timestep, example.text, extra["mask"], extra["pooled"]
-        (velocity,) = transformer(*inputs, torch.full_like(timestep, 1000), return_dict=False)
-        return mse_loss(velocity.float(), example.noise - example.clean)
+    def inputs(self, transformer: Any, example: Example) -> dict[str, Any]:
+        """A clip's are at a guidance of 1, since its target is not guided."""
+        guidance = example.extra.get("guidance", torch.ones_like(example.level))
+        return {
+            "hidden_states": example.noisy(),
+            "timestep": example.timestep(),
+            "encoder_hidden_states": example.text,
+            "encoder_attention_mask": example.extra["mask"],
+            "pooled_projections": example.extra["pooled"],
+            "guidance": 1000 * guidance,
+        }

@@ -8,16 +8,18 @@ import diffusers
 def rescheduled(own: Any, name: str | None, shift: float | None) -> Any:
     """`own`, as another class or with another shift. Classes have different names for a flow."""
     kind, config = getattr(diffusers, name) if name else type(own), own.config
+    taken = kind._get_init_keys(kind)
+    shared = {key: value for key, value in config.items() if key in taken or key[0] == "_"}
     if "flow" not in config.get("prediction_type", "flow"):
         if shift is not None or "FlowMatch" in kind.__name__:
             raise ValueError(
                 "this model is no flow, so it takes no --shift and no flow's scheduler"
             )
-        return kind.from_config(config)
+        return kind.from_config(shared)
     shift = shift or config["shift" if "FlowMatch" in type(own).__name__ else "flow_shift"]
     if "FlowMatch" in kind.__name__:
-        return kind.from_config(config, shift=shift)
+        return kind.from_config(shared, shift=shift)
     flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
-    if not flow.keys() <= kind._get_init_keys(kind):
+    if not flow.keys() <= taken:
         raise ValueError(f"{name} cannot sample a flow; try UniPCMultistepScheduler")
-    return kind.from_config(config, **flow)
+    return kind.from_config(shared, **flow)

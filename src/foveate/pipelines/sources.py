@@ -1,11 +1,14 @@
 """Finds a pipeline in a folder or on the hub, and loads one of its models."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ModularPipeline
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 
 _INDEXES = DiffusionPipeline.config_name, ModularPipeline.config_name
 
@@ -37,10 +40,22 @@ def folder_with(name: str, part: str) -> Path:
 
 
 def load_model(kind: Any, name: str, part: str, dtype: torch.dtype) -> Any:
-    """Weights that are stored in `dtype` are mapped from their files, and not copied."""
     model, found = kind.from_pretrained(
         folder_with(name, part), dtype=dtype, use_safetensors=True, output_loading_info=True
     )
     if found["missing_keys"]:
         raise ValueError(f"the {part} of {name} lacks {sorted(found['missing_keys'])[0]}")
     return model
+
+
+def mapped_model(kind: Any, name: str, part: str) -> Any:
+    """In the precision of its files, which are then mapped into memory and not copied."""
+    sizes: Counter[torch.dtype] = Counter()
+    for file in folder_with(name, part).glob("*.safetensors"):
+        try:
+            for x in load_file(file).values():
+                sizes[x.dtype] += x.numel()
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged: {error}") from None
+    usual = torch.float32, torch.bfloat16, torch.float16
+    return load_model(kind, name, part, max(usual, key=sizes.__getitem__))

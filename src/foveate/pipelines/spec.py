@@ -12,9 +12,11 @@ import diffusers
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from foveate.devices import compute_dtype
 from foveate.integrations.models import KnownModel
+from foveate.integrations.spec import TIMESTEPS
 from foveate.pipelines.memory import tile_when_full
 from foveate.pipelines.sources import load_model
 
@@ -26,7 +28,10 @@ Tensors = Mapping[str, Tensor]
 
 
 class Example(NamedTuple):
-    """A batch: clean latents `[batch, channels, t, h, w]`, and the noise to add at each `level`."""
+    """A batch: clean latents `[batch, channels, t, h, w]`, and the noise to add at each `level`.
+
+    Latents from a sampler's steps have their noise already, and their `timestep` in `extra`.
+    """
 
     clean: Tensor
     noise: Tensor
@@ -34,8 +39,17 @@ class Example(NamedTuple):
     text: Tensor
     extra: Tensors = MappingProxyType({})
 
+    @property
+    def sampled(self) -> bool:
+        return "timestep" in self.extra
+
+    def timestep(self) -> Tensor:
+        return self.extra["timestep"] if self.sampled else self.level * TIMESTEPS
+
     def noisy(self) -> Tensor:
         """As flow matching mixes them."""
+        if self.sampled:
+            return self.clean
         return torch.lerp(self.clean, self.noise, self.level.view(-1, 1, 1, 1, 1))
 
 
@@ -190,4 +204,12 @@ class PipelineSpec(ABC):
         return (spread * normal + math.log(shift)).sigmoid()
 
     @abstractmethod
-    def loss(self, transformer: Any, example: Example) -> Tensor: ...
+    def inputs(self, transformer: Any, example: Example) -> dict[str, Any]:
+        """The arguments that its pipeline would give the transformer."""
+
+    def predict(self, transformer: Any, example: Example) -> Tensor:
+        return transformer(**self.inputs(transformer, example), return_dict=False)[0].float()
+
+    def loss(self, transformer: Any, example: Example) -> Tensor:
+        """Flow matching: from a mix of video and noise, predict noise minus video."""
+        return mse_loss(self.predict(transformer, example), example.noise - example.clean)

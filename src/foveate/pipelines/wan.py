@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from foveate.integrations.models import WAN
-from foveate.integrations.spec import TIMESTEPS
 from foveate.pipelines.spec import PATCH, Example, PipelineSpec, Sampling, Tensors, Usual
 
 _TEXT_TOKENS = 512
@@ -60,23 +58,32 @@ class WanSpec(PipelineSpec):
         """A model for both text and images gets the first frame in half of its windows."""
         return example.extra["coin"] > 0
 
-    def loss(self, transformer: Any, example: Example) -> Tensor:
-        """From a mix of video and noise, predict noise minus video."""
-        noisy, timestep = example.noisy(), example.level * TIMESTEPS
-        target, images = example.noise - example.clean, example.extra.get("image")
-        images = None if images is None else images.flatten(0, -3)
+    def _free(self, example: Example) -> Tensor:
+        """`[batch, 1, t, h, w]`: 0 in a frame that is given, and 1 elsewhere."""
+        free = torch.ones_like(example.clean[:, :1])
+        if free.shape[2] > 1 and not example.sampled:
+            free[:, :, 0] = ~self.given_first_frame(example).view(-1, 1, 1, 1)
+        return free
+
+    def inputs(self, transformer: Any, example: Example) -> dict[str, Any]:
+        noisy, timestep, images = example.noisy(), example.timestep(), example.extra.get("image")
         if "condition" in example.extra:
             noisy = torch.cat([noisy, example.extra["condition"][:, :, : noisy.shape[2]]], 1)
+        if self.config.get("expand_timesteps"):  # each token has its own, 0 in a given frame
+            noisy = example.clean.lerp(noisy, free := self._free(example))
+            timestep = free[..., ::PATCH, ::PATCH].flatten(1) * timestep[:, None]
+        return {
+            "hidden_states": noisy,
+            "timestep": timestep,
+            "encoder_hidden_states": example.text,
+            "encoder_hidden_states_image": None if images is None else images.flatten(0, -3),
+        }
+
+    def loss(self, transformer: Any, example: Example) -> Tensor:
         if not self.config.get("expand_timesteps"):
-            (velocity,) = transformer(noisy, timestep, example.text, images, return_dict=False)
-            return mse_loss(velocity.float(), target)
-        # Each token has its own timestep, which is 0 in a frame that is given.
-        free = torch.ones_like(noisy[:, :1])
-        free[:, :, 0] = ~self.given_first_frame(example).view(-1, 1, 1, 1) | (noisy.shape[2] == 1)
-        timestep = free[..., ::PATCH, ::PATCH].flatten(1) * timestep[:, None]
-        noisy = example.clean.lerp(noisy, free)
-        (velocity,) = transformer(noisy, timestep, example.text, return_dict=False)
-        squares = ((velocity.float() - target).square() * free).flatten(1).mean(1)
+            return super().loss(transformer, example)
+        error = self.predict(transformer, example) - (example.noise - example.clean)
+        squares = (error.square() * (free := self._free(example))).flatten(1).mean(1)
         return (squares / free.flatten(1).mean(1)).mean()  # each window counts alike
 
 

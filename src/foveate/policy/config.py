@@ -35,6 +35,7 @@ class Config:
             a block runs dense until its own are ready.
         rank: the size of a predictor's projections.
         recall: the share of the best possible mass at which a block's predictors are ready.
+        taper: in training, the steps over which each head's share of keys falls to its target.
         dispatch: "auto" runs dense wherever sparse is slower or errs too much. "sparse" and
             "dense" force it.
         tolerance: the relative error that a video's final latents may have, or one of the presets
@@ -61,6 +62,7 @@ class Config:
     selector: str = "pooled"
     rank: int = 32
     recall: float = 0.9
+    taper: int = 0
     dispatch: str = "auto"
     tolerance: float | str = "balanced"
     reuse: bool | None = None
@@ -76,6 +78,8 @@ class Config:
         check_budget(self.keep, self.mass)
         check_flag("tail", self.tail)
         check_share("recall", self.recall)
+        if type(self.taper) is not int or self.taper < 0:
+            raise ValueError(f"taper must be a count of steps, 0 or more, not {self.taper!r}")
         if not isinstance(self.tolerance, str):
             check_share("tolerance", self.tolerance)
         elif self.tolerance not in PRESETS:

@@ -1,5 +1,6 @@
 """The policy of passes that measure nothing themselves: training, and forced dispatches."""
 
+from dataclasses import replace
 from statistics import fmean
 
 from foveate.ops.attention import DEFAULT_KEEP
@@ -7,6 +8,8 @@ from foveate.policy.budget import LEAST_KEEP, Budget
 from foveate.policy.config import Config, allowed_error, is_dense
 from foveate.policy.costs import Costs
 from foveate.policy.plans import Action, LayerPlan, Learnt, StepPlan, all_dense
+
+_FIRST_POWER = 0.3  # with which a share of 5% begins at 41%
 
 
 def obstacle(config: Config, costs: Costs) -> str | None:
@@ -39,3 +42,12 @@ def plan_pass(config: Config, costs: Costs, learnt: Learnt, heads: int) -> StepP
         return LayerPlan(Action.SPARSE, budget.keep, error=budget.error)
 
     return StepPlan(tuple(map(layer, learnt.budgets, learnt.obstacles)), learnt.stretch)
+
+
+def tapered(plan: StepPlan, step: int, steps: int) -> StepPlan:
+    """`plan` with more keys, so that each head's share falls to its own over the first `steps`."""
+    if step >= steps:
+        return plan
+    power = _FIRST_POWER + (1 - _FIRST_POWER) * step / steps
+    layers = (replace(x, keep=tuple(share**power for share in x.keep)) for x in plan.layers)
+    return replace(plan, layers=tuple(layers))

@@ -86,11 +86,15 @@ class Request:
 
 
 class Scope(NamedTuple):
-    """What this thread is doing. `task` is the backward pass, if any, in which `running` began."""
+    """What this thread is doing. `task` is the backward pass, if any, in which `running` began.
+
+    `dense` makes every pass dense, and leaves it out of the report and of what is learnt.
+    """
 
     request: Request | None = None
     running: tuple["Runner", ForwardPass] | None = None
     task: int = -1
+    dense: bool = False
 
 
 CURRENT = ContextVar("foveate", default=Scope())  # noqa: B039  it is immutable
@@ -100,6 +104,15 @@ def current_request() -> Request:
     if (request := CURRENT.get().request) is None:
         CURRENT.set(CURRENT.get()._replace(request=(request := Request(Schedule(), False))))
     return request
+
+
+@contextmanager
+def dense_passes() -> Iterator[None]:
+    token = CURRENT.set(CURRENT.get()._replace(dense=True))
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)
 
 
 @contextmanager

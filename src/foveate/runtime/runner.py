@@ -14,7 +14,7 @@ from foveate.cache import stash
 from foveate.ops.selector import Selector
 from foveate.policy import training
 from foveate.policy.config import Config, is_dense
-from foveate.policy.plans import Rules, Setup, StepPlan
+from foveate.policy.plans import Rules, Setup, StepPlan, all_dense
 from foveate.policy.priors import Prior
 from foveate.policy.storage import Taken
 from foveate.predictors.learner import Learner
@@ -101,7 +101,7 @@ class Runner:
 
     def current(self) -> ForwardPass:
         """The pass that a layer is running in, or is being recomputed for."""
-        _, running, task = CURRENT.get()
+        _, running, task, _ = CURRENT.get()
         node = torch._C._current_autograd_node()
         if node is not None and task != torch._C._current_graph_task_id():
             return self.passes.of_node(node)
@@ -116,7 +116,10 @@ class Runner:
         # Predictors also learn beside a frozen model.
         learns = call.trains or (torch.is_grad_enabled() and self.learner.learns)
         decides = config.dispatch == "auto" and not is_dense(config)
-        if learns or self.validating or not (request.opened or decides):
+        if CURRENT.get().dense:
+            plan = all_dense(len(self.model.names), "as asked", self.learner.stretch)
+            turn = Turn(self._pass(plan, call, work, work.halves, None), work.halves)
+        elif learns or self.validating or not (request.opened or decides):
             turn = self._train(call, work, teaches=learns and not self.validating)
         else:
             turn = self._denoise(request, call, work)
@@ -176,6 +179,7 @@ class Runner:
     def _train(self, call: Call, work: Workload, teaches: bool) -> Turn:
         config, learner = self.config, self.learner
         plan = training.plan_pass(config, work.costs, learner.learnt, self.model.heads)
+        plan = training.tapered(plan, int(learner.state["steps"]), config.taper)
         running = self._pass(plan, call, work, work.halves, None)
         if teaches and not training.obstacle(config, work.costs):
             if lesson := learner.begin_lesson():
@@ -279,7 +283,7 @@ class Runner:
             division = self.group.divide(
                 shape, call.grid, plan, selectors, halved, call.trains, call.inputs, device
             )
-        ledger, names = self.ledger, self.model.names
+        ledger, names = Ledger() if CURRENT.get().dense else self.ledger, self.model.names
 
         def count(plan: StepPlan, layer: int, keep: Tensor | None) -> None:
             ledger.ran(names[layer], plan, layer, keep, shape.tokens, work.device.backend)

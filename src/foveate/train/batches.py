@@ -16,11 +16,9 @@ import torch
 from torch import Tensor
 
 from foveate.data.cache import Item, load
-from foveate.data.clips import Bucket
 from foveate.data.encoders import Encoder
 from foveate.data.runs import Settings
 from foveate.pipelines.spec import Example, PipelineSpec, Tensors
-from foveate.train.step import Batch
 
 Cursors = dict[str, int]
 """How many windows each bucket has given so far."""
@@ -41,6 +39,12 @@ class Window(NamedTuple):
         extra["coin"] = torch.tensor(seed % 2)
         return cls(clip["value"][:, frames].clone(), text["value"], normal, seed, extra)
 
+    @classmethod
+    def of_step(cls, steps: Tensors, share: float, text: Tensors) -> "Window":
+        """The step that lies a `share` of the way through those of a sampled video."""
+        step = {name: x[int(share * len(x))] for name, x in steps.items()}
+        return cls.of(step, slice(None), text, 0.0, 0)
+
 
 class Draw(NamedTuple):
     """This rank's windows for `step`, and the cursors after it."""
@@ -50,9 +54,9 @@ class Draw(NamedTuple):
     cursors: Cursors
 
 
-def to_batch(
+def to_example(
     windows: Sequence[Window], spec: PipelineSpec, settings: Settings, device: torch.device
-) -> Batch:
+) -> Example:
     def send(x: Tensor) -> Tensor:
         return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
 
@@ -64,21 +68,21 @@ def to_batch(
     level = spec.levels(normal, settings.shift, settings.spread, settings.transformer)
     text = send(torch.stack([window.text for window in windows])).float()
     extra = {n: send(torch.stack([w.extra[n] for w in windows])).float() for n in windows[0].extra}
-    return Batch(Example(clean, noise, send(level), text, extra), spec)
+    return Example(clean, noise, send(level), text, extra)
 
 
 class Batches:
     def __init__(
         self, items: list[Item], uncaptioned: Path, encoder: Encoder, settings: Settings
     ) -> None:
-        self.buckets: dict[Bucket, list[Item]] = defaultdict(list)
+        self.buckets: dict[str, list[Item]] = defaultdict(list)
         for item in items:
-            self.buckets[item.bucket].append(item)
+            self.buckets[str(item.bucket) + " sampled" * item.sampled].append(item)
         self.uncaptioned, self.settings = uncaptioned, settings
         self.latents, self.spec = encoder.latents, encoder.spec
         self._shuffled = functools.lru_cache(2 * len(self.buckets))(self._shuffle)
 
-    def _shuffle(self, bucket: Bucket, epoch: int) -> list[Item]:
+    def _shuffle(self, bucket: str, epoch: int) -> list[Item]:
         items = self.buckets[bucket]
         return random.Random(f"{self.settings.seed}/{bucket}/{epoch}").sample(items, len(items))
 
@@ -90,24 +94,26 @@ class Batches:
     def draw(self, step: int, cursors: Cursors) -> Draw:
         settings, sizes = self.settings, [len(items) for items in self.buckets.values()]
         (bucket,) = random.Random(f"{settings.seed}/{step}").choices(list(self.buckets), sizes)
-        frames = bucket.frames
+        frames, *size = self.buckets[bucket][0].bucket
         if step <= settings.short.steps:
             frames = min(frames, settings.short.frames)
-        length = self.latents.shape(frames, *bucket[1:])[1]
-        each, first = self.size(step) * settings.accumulate, cursors.get(str(bucket), 0)
+        length = self.latents.shape(frames, *size)[1]
+        each, first = self.size(step) * settings.accumulate, cursors.get(bucket, 0)
         windows, (replica, replicas) = [], settings.replica()
         for number in range(replica * each, (replica + 1) * each):
             epoch, place = divmod(first + number, len(self.buckets[bucket]))
             item = self._shuffled(bucket, epoch)[place]
             dice, clip = random.Random(f"{settings.seed}/{step}/{number}"), load(item.latents)
             # A VAE that compresses time encodes its first frame apart, so windows start there.
-            start = (
-                dice.randint(0, clip["value"].shape[1] - length) if self.latents.in_time == 1 else 0
-            )
+            anywhere = self.latents.in_time == 1 and not item.sampled
+            start = dice.randint(0, clip["value"].shape[1] - length) if anywhere else 0
             text = load(self.uncaptioned if dice.random() < settings.uncaptioned else item.text)
+            if item.sampled:
+                windows.append(Window.of_step(clip, dice.random(), text))
+                continue
             frames_cut = slice(start, start + length)
             windows.append(Window.of(clip, frames_cut, text, dice.gauss(), dice.getrandbits(63)))
-        return Draw(step, windows, {**cursors, str(bucket): first + each * replicas})
+        return Draw(step, windows, {**cursors, bucket: first + each * replicas})
 
     def draws(self, done: int, cursors: Cursors) -> Iterator[Draw]:
         """Those of the steps after `done`. Each is read from disk while the last one trains."""
@@ -119,9 +125,9 @@ class Batches:
                     coming = reader.submit(self.draw, step + 1, drawn.cursors)
                 yield drawn
 
-    def split(self, drawn: Draw, device: torch.device) -> list[Batch]:
+    def split(self, drawn: Draw, device: torch.device) -> list[Example]:
         size, windows = self.size(drawn.step), drawn.windows
         starts = range(0, len(windows), size)
         return [
-            to_batch(windows[at : at + size], self.spec, self.settings, device) for at in starts
+            to_example(windows[at : at + size], self.spec, self.settings, device) for at in starts
         ]

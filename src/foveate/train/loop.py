@@ -1,6 +1,7 @@
 """The steps of a run, with its logs and checkpoints."""
 
 import math
+import os
 import signal
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.launcher import LaunchConfig
 
 from foveate import ranks
 from foveate.data.runs import Recipe, Settings
@@ -25,9 +27,10 @@ from foveate.train.batches import Batches, Draw
 from foveate.train.checkpoint import Progress
 from foveate.train.corpus import Corpus
 from foveate.train.metrics import Metrics
-from foveate.train.step import make_optimizer, train_step
+from foveate.train.step import Batch, Objective, make_optimizer, train_step
 
 Attach = Callable[[Any, Config], Handle]
+_USUAL_GRACE = 30  # seconds, after which torchrun kills a rank that it has signalled
 
 
 class Stopped(Exception):
@@ -56,6 +59,18 @@ def _signals_deferred() -> Iterator[list[int]]:
         yield caught
 
 
+def _warn_if_killed_within(seconds: float) -> None:
+    """`seconds` are those of a step and a checkpoint, which is what a signal must leave."""
+    name, adjustable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", hasattr(LaunchConfig, "shutdown_timeout")
+    left = float(os.getenv(name, _USUAL_GRACE) if adjustable else _USUAL_GRACE)
+    if "TORCHELASTIC_RUN_ID" in os.environ and seconds > left:
+        cure = f"set {name}={math.ceil(3 * seconds)}" if adjustable else "signal a rank instead"
+        say(
+            f"A step and a checkpoint take {seconds:.0f} s, and torchrun kills {left:g} s after a "
+            f"signal; to keep the last steps, {cure}"
+        )
+
+
 def learning_rate(settings: Settings, step: int) -> float:
     warm = step / settings.warm_up_steps if settings.warm_up_steps else 1.0
     decay = (settings.steps - step + 1) / settings.decay_steps if settings.decay_steps else 1.0
@@ -68,10 +83,17 @@ def _every(period: int, step: int) -> bool:
 
 class Loop:
     def __init__(
-        self, run: Path, recipe: Recipe, corpus: Corpus, model: Any, attach: Attach
+        self,
+        run: Path,
+        recipe: Recipe,
+        corpus: Corpus,
+        model: Any,
+        attach: Attach,
+        objective: Objective,
     ) -> None:
         self.run, self.recipe, self.settings = run, recipe, recipe.settings
         self.corpus, self.model, self.attach = corpus, model, attach
+        self.objective = objective
         self.optimizer = make_optimizer(model, self.settings.weight_decay)
         self.progress, self.resumed = Progress(0, {}), checkpoint.latest(run)
         if self.resumed is not None:
@@ -80,6 +102,7 @@ class Loop:
         self.handle = self._handle()
         self.metrics: Metrics | None = None
         self.pending: list[Tensor] = []
+        self.step_seconds = 0.0
         self.before = self.handle.report()
         self.logged = self.saved = time.perf_counter()
 
@@ -107,14 +130,15 @@ class Loop:
             if ranks.rank() == 0 and done < settings.steps:
                 self.metrics = stack.enter_context(closing(Metrics(self.run, done)))
             caught = stack.enter_context(_signals_deferred())
-            # Each bucket may need a graph for short windows, and plain, watched and sparse ones.
-            graphs = 256 + 4 * len(batches.buckets)
+            # Each bucket may need a graph for short windows, plain, watched and sparse ones, and
+            # a teacher's.
+            graphs = 256 + 6 * len(batches.buckets)
             limits: Any = {"recompile_limit": graphs, "accumulated_recompile_limit": graphs}
             stack.enter_context(torch._dynamo.config.patch(limits))
             advance = stack.enter_context(bar("Training", settings.steps, done))
             for drawn in batches.draws(done, self.progress.cursors):
                 self.optimizer.param_groups[0]["lr"] = learning_rate(settings, drawn.step)
-                split = batches.split(drawn, device)
+                split = [Batch(each, self.objective) for each in batches.split(drawn, device)]
                 figures = train_step(self.model, self.optimizer, split, settings.max_grad_norm)
                 self.handle.step()
                 self.pending.append(figures)
@@ -138,8 +162,10 @@ class Loop:
             note = self._log(drawn, validate)
         if save:
             state = self.model, self.optimizer, self.handle, self.progress
+            start = time.perf_counter()
             checkpoint.save(self.run, *state, log.checkpoints_kept)
             self.saved = time.perf_counter()
+            _warn_if_killed_within(self.saved - start + self.step_seconds)
         if stop and not last:
             raise Stopped(step, caught[0] if caught else signal.SIGTERM)
         if _every(log.sample_every, step) and not stop:
@@ -164,11 +190,12 @@ class Loop:
         calls = [each.sparse_calls + each.dense_calls for each in (report, before)]
         tokens = drawn.windows[0].latents[0].numel() // PATCH**2
         ran_sparse = report.sparse_calls > before.sparse_calls
+        self.step_seconds = (time.perf_counter() - self.logged) / len(self.pending)
         figures: dict[str, Any] = {
             "loss": loss,
             "gradient_norm": norm,
             "learning_rate": learning_rate(self.settings, drawn.step),
-            "seconds_per_step": (time.perf_counter() - self.logged) / len(self.pending),
+            "seconds_per_step": self.step_seconds,
             "tokens": tokens,
             "attention": "+".join(report.backends) if ran_sparse else "dense",
             "keep": (report.keep * calls[0] - before.keep * calls[1]) / (calls[0] - calls[1]),
@@ -179,9 +206,9 @@ class Loop:
         if validate:
             with self.handle.validating():
                 figures["validation_loss"] = review.validation_loss(
-                    self.model, self.corpus, self.settings
+                    self.model, self.corpus, self.settings, objective=self.objective
                 )
         if self.metrics is not None:
             self.metrics.write(drawn.step, figures)
         self.pending = []
-        return f"loss {loss:.3f}, {tokens} tokens, {figures['keep']:.0%} of the keys"
+        return f"loss {loss:.3g}, {tokens} tokens, {figures['keep']:.0%} of the keys"

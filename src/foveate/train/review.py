@@ -16,9 +16,9 @@ from foveate.data.runs import Recipe, Settings
 from foveate.data.video import write_video
 from foveate.devices import autocast, best_device
 from foveate.generate.samplers import Sampler
-from foveate.train.batches import Window, to_batch
+from foveate.train.batches import Window, to_example
 from foveate.train.corpus import Corpus
-from foveate.train.step import Batch, loss_of
+from foveate.train.step import Batch, Objective, loss_of
 
 _SAMPLES = 2
 
@@ -33,18 +33,32 @@ def held_out_batches(
     count, (replica, replicas) = len(items) * levels, settings.replica()
     for number in range(replica, math.ceil(count / replicas) * replicas, replicas):
         item = items[number % len(items)]
-        frames = slice(encoder.latents.shape(*item.bucket)[1])
-        normal = NormalDist().inv_cdf((number % count + 0.5) / count)
-        window = Window.of(load(item.latents), frames, load(item.text), normal, number)
-        yield to_batch([window], encoder.spec, settings, best_device()), number < count
+        share, latents, text = (number % count + 0.5) / count, load(item.latents), load(item.text)
+        if item.sampled:
+            window = Window.of_step(latents, share, text)
+        else:
+            frames = slice(encoder.latents.shape(*item.bucket)[1])
+            window = Window.of(latents, frames, text, NormalDist().inv_cdf(share), number)
+        example = to_example([window], encoder.spec, settings, best_device())
+        yield Batch(example, encoder.spec.loss), number < count
 
 
 @torch.no_grad()
-def validation_loss(model: Any, corpus: Corpus, settings: Settings, levels: int = 4) -> float:
+def validation_loss(
+    model: Any,
+    corpus: Corpus,
+    settings: Settings,
+    levels: int = 4,
+    objective: Objective | None = None,
+) -> float:
+    """By the family's own loss, unless an `objective` is given."""
     batches = held_out_batches(corpus.held_out, corpus.encoder, settings, levels)
     # Uncompiled, since a few passes would not repay another compilation.
     with torch.compiler.set_stance("force_eager"):
-        total = sum(loss_of(model, batch) * counts for batch, counts in batches)
+        total = sum(
+            loss_of(model, Batch(example, objective or own)) * counts
+            for (example, own), counts in batches
+        )
     return ranks.tally(float(total))[0] / (len(corpus.held_out) * levels * settings.context)
 
 

@@ -10,6 +10,7 @@ from foveate.data.encoders import Builtin, Pretrained
 from foveate.data.runs import Model, Recipe, Settings
 from foveate.data.tables import read_text
 from foveate.devices import best_device
+from foveate.generate.additions import Additions
 from foveate.ops.attention import DEFAULT_KEEP
 from foveate.pipelines import spec_for
 from foveate.policy.config import PLACEMENT, is_dense
@@ -95,6 +96,7 @@ def _defaults(model: str | Model, tune: str) -> Given:
     else:
         was = model.recipe.settings
         found = was.model_dump(include={"shift", "spread", "checkpointing", "data", "transformer"})
+        found["sampling"] = was.sampling.model_dump(exclude={"frames", "height", "width"})
         found["data"]["cache"] = None
         found["learning_rate"] = 2e-4 if model.pipeline is None else _RATES.get(tune, 0.0)
     if spec.boundary is not None or spec.NEEDS_IMAGE:
@@ -107,13 +109,34 @@ def _defaults(model: str | Model, tune: str) -> Given:
     }
 
 
+def _for_distilling(model: Model, defaults: Given, given: Given) -> Given:
+    """Prompts are sampled at the first size and the longest length that are `given` for clips."""
+    found = merged(defaults, {"attention": {"dispatch": "sparse", "taper": 100}, "weight_decay": 0})
+    asked = Settings.parse(merged(found, given, {"model": model.name}))
+    chosen = merged({}, given).get("data", {})
+    size = (
+        dict(zip(("height", "width"), asked.data.sizes[0], strict=True))
+        if "sizes" in chosen
+        else {}
+    )
+    size |= {"frames": max(asked.data.frames)} if "frames" in chosen else {}
+    # The model is called as often without its prompt as with it, or else never.
+    guided = spec_for(model.pipeline).TAKES_NEGATIVE and asked.sampling.guidance != 1
+    return merged(found, {"sampling": size, "uncaptioned": 0.5 * guided})
+
+
 def new_job(given: Given) -> Job:
     model = _find(given.get("model") or default_preset(best_device()))
     name = model if isinstance(model, str) else model.name
     continued = (
         model.recipe.settings if isinstance(model, Model) and model.lora and model.recipe else None
     )
-    defaults = _defaults(model, str(given.get("tune") or ("lora" if continued else "full")))
+    tune = str(given.get("tune") or ("lora" if continued or given.get("distil") else "full"))
+    defaults = _defaults(model, tune)
+    if given.get("distil"):
+        if isinstance(model, str) or tune == "predictors":
+            raise ValueError("distilling needs a trained --model, and --tune lora or full")
+        defaults = _for_distilling(model, {**defaults, "tune": tune}, given)
     if continued:
         defaults = {**defaults, "tune": "lora", "lora": continued.lora.model_dump()}
     settings = Settings.parse(merged(defaults, given, {"model": name}))
@@ -140,6 +163,9 @@ def _check(job: Job) -> None:
         settings.attention.selector != "learned" or is_dense(settings.attention)
     ):
         raise ValueError("tune='predictors' needs selector='learned', and sparse attention")
+    if settings.distil and (is_dense(settings.attention) or settings.short.steps):
+        raise ValueError("distilling needs sparse attention, and no short steps, which are dense")
+    Additions(scheduler=settings.sampling.scheduler, shift=settings.sampling.shift)
     spec = spec_for(job.pipeline)
     latents = Builtin.latents if job.pipeline is None else Pretrained(job.pipeline).latents
     plain = spec.boundary is None and not spec.NEEDS_IMAGE
@@ -193,5 +219,5 @@ def resumed_job(run: Path, given: Given) -> Job:
 
 def base_digest(job: Job) -> str | None:
     """As in `Recipe`."""
-    needed = job.base is not None and job.settings.tune != "full"
+    needed = job.base is not None and (job.settings.tune != "full" or job.settings.distil)
     return runs.identity_of(*job.start()) if needed else None

@@ -1,7 +1,7 @@
 """One training step, as the trainer takes it and as the benchmark times it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,15 @@ from torch.distributed.tensor import DTensor
 
 from foveate.devices import autocast
 from foveate.pipelines import spec_for
-from foveate.pipelines.spec import Example, PipelineSpec
+from foveate.pipelines.spec import Example
+
+Objective = Callable[[Any, Example], Tensor]
+"""A model's loss."""
 
 
 class Batch(NamedTuple):
     example: Example
-    spec: PipelineSpec = spec_for(None)
+    objective: Objective = spec_for(None).loss
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -33,7 +36,7 @@ def whole(x: Tensor) -> Tensor:
 
 def loss_of(model: nn.Module, batch: Batch) -> Tensor:
     with autocast(batch.example.clean.device):
-        return batch.spec.loss(model, batch.example)
+        return batch.objective(model, batch.example)
 
 
 def loss_and_gradients(model: nn.Module, batches: Sequence[Batch]) -> Tensor:

@@ -3,13 +3,15 @@
 import dataclasses
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from foveate import ranks
@@ -21,7 +23,7 @@ from foveate.files import partial_name, settle
 from foveate.integrations.models import WAN
 from foveate.pipelines import loras
 from foveate.pipelines import weights as files
-from foveate.pipelines.sources import load_model
+from foveate.pipelines.sources import mapped_model
 from foveate.pipelines.spec import SLOTS, PipelineSpec
 from foveate.policy.config import is_dense
 from foveate.runtime import stored
@@ -32,18 +34,22 @@ from foveate.train.settings import Job
 from foveate.train.step import trainable, whole
 
 
-def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
-    """Under torchrun each block is sharded as it arrives, so no GPU ever holds the whole model."""
+def build(job: Job, corpus: Corpus, device: torch.device, frozen: bool = False) -> Any:
+    """The model as the job begins with it. In a `frozen` one nothing learns.
+
+    Under torchrun each block is sharded as it is read, so no rank ever holds the whole model.
+    """
     settings, dtype, spec = job.settings, compute_dtype(device), corpus.encoder.spec
     mesh = None
     if ranks.joined() and settings.tune != "predictors":
-        mesh = init_device_mesh(device.type, (ranks.count(),))
+        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.type)
     # Inputs keep their precision, since the rotary tables and the timestep need float32.
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
 
     def place(block: nn.Module) -> nn.Module:
-        if mesh is not None:
-            fully_shard(block, mesh=mesh, mp_policy=policy)
+        if mesh is None:
+            return block.to(device)
+        fully_shard(block, mesh=mesh, mp_policy=policy)
         return block
 
     with torch.random.fork_rng(devices=[]):
@@ -52,15 +58,16 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
             widths = corpus.encoder.latents.channels, load(corpus.texts[""])["value"].shape[-1]
             model = files.new_transformer(PRESETS[settings.model].config(*widths), place)
         else:
-            full = settings.tune == "full"
-            model = load_model(
-                spec.MODEL.model_class, *job.start(), torch.float32 if full else dtype
-            )
-            model.requires_grad_(full)
+            model = mapped_model(spec.MODEL.model_class, *job.start())
+            model.requires_grad_(settings.tune == "full")
             if settings.tune == "lora":
                 _add_lora(model, settings.lora, Path(settings.model) / runs.LORA)
+            if frozen:
+                model.requires_grad_(False)
+            exact = model._keep_in_fp32_modules or ()
             for block in spec.MODEL.blocks(model).values():
-                place(block)
+                place(_cast(block, exact, dtype))
+            _cast(model, exact, dtype)
     if mesh is None:
         model.to(device)
     else:
@@ -70,6 +77,15 @@ def build(job: Job, corpus: Corpus, device: torch.device) -> Any:
     if settings.compile and device.type == "cuda":
         files.compile_blocks(spec.MODEL.blocks(model).values())
     return model.train()
+
+
+def _cast(module: nn.Module, exact: Collection[str], dtype: torch.dtype) -> nn.Module:
+    """To `dtype`. Weights that learn, or that lie in a module named in `exact`, are float32."""
+    for name, weight in module.named_parameters():
+        in_full = weight.requires_grad or any(part in exact for part in name.split("."))
+        if weight.dtype != (wanted := torch.float32 if in_full else dtype):
+            weight.data = weight.data.to(wanted)
+    return module
 
 
 def _add_lora(model: Any, lora: Lora, start: Path) -> None:
@@ -98,7 +114,7 @@ def export(run: Path, model: Any, handle: Handle, spec: PipelineSpec, settings: 
             weights[name] = gathered.cpu()
 
     def write() -> None:
-        config = handle.config
+        config = dataclasses.replace(handle.config, taper=0)
         if settings.tune == "predictors":
             # The model was not trained sparse, so it gets the defaults' protection.
             config = dataclasses.replace(config, dispatch="auto", keep=None, mass=None)
