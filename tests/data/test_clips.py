@@ -167,3 +167,17 @@ def test_the_text_encoder_never_changes():
     assert vectors[0, :8].tolist() == [-1, 1, -1, 1, 1, 1, -1, 1]
     assert vectors.abs().sum(1).tolist() == [256, 256] + [0] * 30
     assert encode_text("word " * 99).shape == (32, 256) and not encode_text("").any()
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "ts", "flv", "h264"])
+def test_every_container_gives_the_same_frames_at_a_rate(tmp_path, suffix):
+    with av.open(str(path := tmp_path / f"a.{suffix}"), "w") as container:
+        stream = container.add_stream("libx264", 30, options={"crf": "0"})
+        stream.width = stream.height = 16
+        for number in range(15):
+            picture = torch.full((16, 16, 3), 16 * number, dtype=torch.uint8).numpy()
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+        container.mux(stream.encode())
+    for fps, want in {30: range(15), 10: range(0, 15, 3), 9: [0, 3, 7, 10, 13]}.items():
+        video = read_video(path, 99, 16, 16, fps)
+        assert (video[:, 0, 0, 0] / 16).round().tolist() == list(want)

@@ -1,9 +1,9 @@
 """Reading and writing videos, as uint8 `[frames, height, width, 3]`. An image is one frame."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -55,31 +55,37 @@ def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator["av.Vide
                 raise ValueError("it is HDR; convert it to SDR first")
             frames: Any = container.decode(stream)
             if fps is not None:
-                frames = _resampled(frames, float(stream.average_rate or fps), fps)
+                frames = _resampled(frames, stream, fps)
             yield frames, float(stream.sample_aspect_ratio or 1)
     except (av.FFmpegError, OSError) as error:
         raise ValueError(error.strerror or str(error)) from None
 
 
-def _resampled(frames: Iterable["av.VideoFrame"], usual: float, fps: float) -> Iterator[Any]:
+def _resampled(
+    frames: Iterable["av.VideoFrame"], stream: "av.VideoStream", fps: float
+) -> Iterator[Any]:
     """The frame nearest to each tick of `fps`, by timestamps, since a phone's rate varies."""
-    last, last_time, origin, tick = None, 0.0, None, 0
-    for frame in frames:
-        if last is None:
-            origin, time = frame.time, 0.0
-        elif origin is None or frame.time is None or frame.time - origin < last_time:
-            time = last_time + 1 / usual
-        else:
-            time = frame.time - origin
-        while tick / fps < (last_time + time) / 2 - 1e-6:
-            yield last
-            tick += 1
-        last, last_time = frame, time
-    while last is not None and (tick == 0 or 0 < tick / fps < last_time + 0.499 / usual):
-        yield last
-        tick += 1
-        if last_time == 0:  # an image
-            return
+    import av
+
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add_buffer(template=stream),
+        graph.add("settb", "AVTB"),
+        # `fps` takes the frame on show. That is the nearest, if each comes halfway after the last.
+        graph.add("setpts", expr="if(N, (PTS+PREV_INPTS)/2-STARTPTS-1, 0)"),
+        graph.add("fps", fps=str(fps), round="up"),
+        graph.add("buffersink"),
+    ).configure()
+    usual = 1 / (stream.guessed_rate or Fraction(fps))
+    ticks = round(usual / (stream.time_base or usual))
+    for number, frame in enumerate(chain(frames, [None])):
+        if frame is not None:  # a bare stream has no timestamps, and some files no durations
+            frame.pts = number * ticks if frame.pts is None else frame.pts
+            frame.duration = frame.duration or ticks
+        graph.push(frame)
+        with suppress(av.BlockingIOError, av.EOFError):
+            while True:
+                yield graph.pull()
 
 
 def _turns(frame: "av.VideoFrame") -> int:
