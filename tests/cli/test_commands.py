@@ -152,8 +152,9 @@ def test_compare_shows_prompts_as_text(foveate, run):
 
 def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):
     code, said = foveate("bench", "--grid", "1x8x16", "--heads", 2, "--model", run, "--no-peers")
+    assert code == 0
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert code == 0 and [case["inputs"] for case in results["cases"]] == ["random", "trained"]
+    assert [case["inputs"] for case in results["cases"]] == ["random", "trained"]
     assert results["steps"][0]["ratio"] > 0 and "in stage 2" in said and "learned scores" in said
     code, shown = foveate("bench", "--show", "bench.json", "--plot", "a.png")
     assert code == 0 and shown in said and (tmp_path / "a.png").read_bytes()[1:4] == b"PNG"

@@ -32,9 +32,16 @@ def run_examples(page, folder):
     return names["handle"].report()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/generating.md"])
-def test_the_examples_run(page, tmp_path):
-    assert "Foveate:" in str(run_examples(page, tmp_path))
+@pytest.mark.parametrize("page", ["README.md", "docs/generating.md"])
+def test_the_examples_generate_through_foveate(page, tmp_path):
+    report = run_examples(page, tmp_path)
+    assert report.request.computed_steps and report.dense_calls
+
+
+def test_the_training_loop_takes_a_step_and_saves_it(tmp_path):
+    run_examples("docs/library.md", tmp_path)
+    handle = foveate.apply(wans.transformer(), tmp_path)
+    assert handle.state_dict()["steps"] == 1 and handle.config.selector == "learned"
 
 
 def test_the_plain_dit_trains_sparse_and_reuses(tmp_path):

@@ -42,5 +42,5 @@ def test_the_hopper_kernels_keep_their_products_asynchronous(name, dim, dtype):
 
     cubin, report = compile_kernel(name, dim, dtype)
     assert cubin.startswith(b"\x7fELF") and "serialized" not in report
-    # NVRTC reports nothing for a kernel that it finds in its cache.
-    assert all(int(spilt) <= 64 for spilt in re.findall(r"(\d+) bytes spill stores", report))
+    spilt = re.findall(r"(\d+) bytes spill stores", report)
+    assert spilt and max(map(int, spilt)) <= 64
