@@ -11,7 +11,10 @@ from safetensors.torch import load_file
 import foveate
 from foveate import ranks
 from foveate.data import runs
-from foveate.generate.loading import load_sampler
+from foveate.generate.compare import compare_subject
+from foveate.generate.fidelity import psnr
+from foveate.generate.loading import load_sampler, load_subject
+from foveate.runtime.runner import Variant
 from foveate.train import objectives
 from foveate.train.metrics import read_metrics
 from foveate.train.settings import merged
@@ -171,3 +174,17 @@ def test_a_lora_that_goes_on_is_its_own_teacher(pretrained, clips, tmp_path):
 def test_what_cannot_be_distilled_is_named(pretrained, tmp_path, change, cause):
     with pytest.raises(ValueError, match=cause):
         train(None, tmp_path, distilling(pretrained, change), prompts=["cat"])
+
+
+@on_cpu
+def test_a_distilled_run_is_compared_with_the_original_at_the_runs_schedule(pretrained, tmp_path):
+    own = {"learning_rate": 0.05, "sampling": {"shift": 2.0}}
+    train(None, run := tmp_path / "run", distilling(pretrained, own), prompts=["cat"])
+    subject = load_subject(str(run), ["red"], 0, {})
+    results = compare_subject(subject, subject.config, Variant(), tmp_path / "compare")
+    original = load_sampler(str(pretrained), shift=2.0)
+    want = original(original.request(prompt="red", frames=9, height=48, width=80, steps=3))
+    with subject.accelerated(subject.config, Variant()):
+        got = subject.cases[0].video()
+    assert results["mean"]["psnr"] == pytest.approx(psnr(want, got))
+    assert results["mean"]["psnr"] != pytest.approx(psnr(subject.cases[0].video(), got))

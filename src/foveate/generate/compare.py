@@ -99,17 +99,19 @@ def compare_subject(
     """Write a side-by-side video for each request, dense on the left, and return the results.
 
     Each side also goes into a folder of its own, under the name that VBench expects.
+    A distilled model's dense side is the model that it was distilled from.
     PSNR is None for videos that are the same, and its mean is over the others.
     """
     ranks.first(lambda: check_writable(folder))
     stale, device, first = _earlier_files(folder), best_device(), subject.cases[0]
+    reference = subject.original() if subject.original else subject
 
     def baseline() -> contextlib.AbstractContextManager[Any]:
         """The untouched model, or dense attention over the same ranks."""
         if ranks.count() == 1:
             return contextlib.nullcontext()
         placement = {"cluster": attention.cluster, "split_guidance": attention.split_guidance}
-        return subject.accelerated(changed(Config(dispatch="dense"), **placement), Variant())
+        return reference.accelerated(changed(Config(dispatch="dense"), **placement), Variant())
 
     # Kernels compile at first use, which is no part of either time.
     say("Warming up")
@@ -117,7 +119,7 @@ def compare_subject(
         warnings.filterwarnings("ignore", "Foveate's calibration")  # which is for other steps
         first.video(min(12, first.about["steps"] or 12))
     with baseline():
-        first.video(min(4, first.about["steps"] or 4))
+        reference.cases[0].video(min(4, first.about["steps"] or 4))
 
     rows: list[dict[str, Any]] = []
     names: dict[str, str] = {}
@@ -125,7 +127,7 @@ def compare_subject(
         prompt, count = case.about["prompt"], f"{number}/{len(subject.cases)}"
         with bar(f"Dense and Foveate {count}", 2) as advance:
             with baseline() as plain:
-                dense, dense_seconds = _timed(case)
+                dense, dense_seconds = _timed(reference.cases[number - 1])
             advance()
             with subject.accelerated(attention, variant) as handle:
                 fast, seconds = _timed(case)

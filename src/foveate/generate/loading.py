@@ -9,7 +9,7 @@ from typing import Any
 from foveate.data import parts, runs
 from foveate.devices import best_device
 from foveate.generate.additions import Additions
-from foveate.generate.requests import request_for
+from foveate.generate.requests import Request, request_for
 from foveate.generate.samplers import Sampler, accelerated, saved_config
 from foveate.generate.subjects import Subject, of_pipeline, of_sampler
 from foveate.generate.whole import WholePipeline
@@ -96,4 +96,22 @@ def load_subject(
     model, image = runs.find_model(name), "image" in video
     encoder = runs.encoder_of(model.pipeline, Path(model.name), image)
     requests = [request_for(encoder, model.recipe, **each) for each in given]
-    return of_sampler(load_sampler(name, *lora, image=image, **options), requests, title)
+    sampler = load_sampler(name, *lora, image=image, **options)
+    return loaded_subject(sampler, requests, title, *lora, image=image, **options)
+
+
+def loaded_subject(
+    sampler: Sampler, requests: Sequence[Request], title: str | None, *loras: str, **options: Any
+) -> Subject:
+    """If it was distilled, its original loads with the same `loras` and `options`."""
+    subject = of_sampler(sampler, requests, title)
+    if (recipe := sampler.recipe) is None or not recipe.settings.distil:
+        return subject
+
+    def original() -> Subject:
+        teacher = load_sampler(recipe.settings.model, *loras, **options)
+        teacher.pipeline.scheduler = sampler.pipeline.scheduler
+        teacher.encoder, teacher.embed = sampler.encoder, sampler.embed
+        return of_sampler(teacher, requests, title)
+
+    return subject._replace(original=original)

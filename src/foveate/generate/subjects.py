@@ -57,13 +57,17 @@ class Case(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """`accelerated` applies Foveate to the `pipeline`, by default with the settings `config`."""
+    """`accelerated` applies Foveate to the `pipeline`, by default with the settings `config`.
+
+    A distilled model has a way to load its `original`, with the same cases.
+    """
 
     pipeline: Any
     cases: list[Case]
     accelerated: Callable[[Config, Variant], Handle]
     config: Config
     fps: float
+    original: Callable[[], "Subject"] | None = None
 
 
 def of_sampler(

@@ -7,9 +7,8 @@ from pathlib import Path
 from foveate.data import runs
 from foveate.files import check_writable
 from foveate.generate import compare, gaze
-from foveate.generate.loading import load_sampler
+from foveate.generate.loading import load_sampler, loaded_subject
 from foveate.generate.requests import Request
-from foveate.generate.subjects import of_sampler
 from foveate.report.gaze import Point
 from foveate.report.page import write_page
 from foveate.runtime.runner import Variant
@@ -35,9 +34,8 @@ def write_report(
         prompts, compared = enumerate(sampler.prompts[:2]), run / runs.COMPARISON
         pictures = {"image": image, "last_image": last_image}
         requests = [sampler.request(prompt=text, seed=seed, **pictures) for seed, text in prompts]
-        results = compare.compare_subject(
-            of_sampler(sampler, requests), sampler.attention, Variant(), compared
-        )
+        subject = loaded_subject(sampler, requests, None, image=image is not None)
+        results = compare.compare_subject(subject, sampler.attention, Variant(), compared)
     rows, lines = results["videos"], read_metrics(run / runs.METRICS)
     first = sampler.request(**{f.name: rows[0].get(f.name) for f in dataclasses.fields(Request)})
     videos = compare.shown_videos(compared, results)
