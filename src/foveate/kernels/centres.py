@@ -14,9 +14,18 @@ _LABELS = tl.constexpr(16)  # the smallest side that a product may have
 
 
 @triton.jit
+def _weighted_sums(q: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """`q.T @ weights`. Triton 3.8 stores `q.T` beside q, and small cards lack room for two wide."""
+    if q.shape[1] > 128:
+        return tl.dot(weights.T, q).T
+    else:
+        return tl.dot(q.T, weights)
+
+
+@triton.jit
 def _means(member: tl.tensor, q: tl.tensor) -> tl.tuple:
     sizes = tl.sum(member.to(tl.float32), 0)
-    return tl.dot(q.T, member.to(q.dtype)) / tl.maximum(sizes, 1.0)[None, :], sizes
+    return _weighted_sums(q, member.to(q.dtype)) / tl.maximum(sizes, 1.0)[None, :], sizes
 
 
 @triton.jit
@@ -51,9 +60,9 @@ def _centres(
         spread = squares[:, None] - 2 * tl.dot(x, middle.to(x.dtype))
         farthest = tl.argmax(tl.where(member, spread, -float("inf")), 0)
         seed = (index[:, None] == farthest[None, :]).to(x.dtype)
-        along = _project(x, middle, member, tl.dot(x.T, seed) - middle)
+        along = _project(x, middle, member, _weighted_sums(x, seed) - middle)
         weights = (along / (GROUP * tl.maximum(tl.max(tl.abs(along), 0), 1e-30))).to(x.dtype)
-        direction = tl.dot(x.T, weights) - middle * tl.sum(weights.to(tl.float32), 0)
+        direction = _weighted_sums(x, weights) - middle * tl.sum(weights.to(tl.float32), 0)
         label = 2 * label + (tl.sum(_project(x, middle, member, direction), 1) > 0)
     mean, size = _means(label[:, None] == labels[None, :], x)
     centre = group * CENTRES + labels
