@@ -181,3 +181,7 @@ def test_every_container_gives_the_same_frames_at_a_rate(tmp_path, suffix):
     for fps, want in {30: range(15), 10: range(0, 15, 3), 9: [0, 3, 7, 10, 13]}.items():
         video = read_video(path, 99, 16, 16, fps)
         assert (video[:, 0, 0, 0] / 16).round().tolist() == list(want)
+    if suffix in ("ts", "h264"):  # which people join end to end
+        path.write_bytes(2 * path.read_bytes())
+        video = read_video(path, 99, 16, 16, 10)
+        assert (video[:, 0, 0, 0] / 16).round().tolist() == 2 * [0, 3, 6, 9, 12]

@@ -61,6 +61,19 @@ def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator["av.Vide
         raise ValueError(error.strerror or str(error)) from None
 
 
+def _in_order(
+    frames: Iterable["av.VideoFrame"], stream: "av.VideoStream", fps: float
+) -> Iterator["av.VideoFrame"]:
+    """With rising timestamps. A bare stream has none, and those of joined files start again."""
+    usual, last = 1 / (stream.guessed_rate or Fraction(fps)), None
+    ticks = round(usual / (stream.time_base or usual))
+    for frame in frames:
+        if frame.pts is None or (last is not None and frame.pts < last):
+            frame.pts = 0 if last is None else last + ticks
+        last, frame.duration = frame.pts, frame.duration or ticks
+        yield frame
+
+
 def _resampled(
     frames: Iterable["av.VideoFrame"], stream: "av.VideoStream", fps: float
 ) -> Iterator[Any]:
@@ -76,12 +89,7 @@ def _resampled(
         graph.add("fps", fps=str(fps), round="up"),
         graph.add("buffersink"),
     ).configure()
-    usual = 1 / (stream.guessed_rate or Fraction(fps))
-    ticks = round(usual / (stream.time_base or usual))
-    for number, frame in enumerate(chain(frames, [None])):
-        if frame is not None:  # a bare stream has no timestamps, and some files no durations
-            frame.pts = number * ticks if frame.pts is None else frame.pts
-            frame.duration = frame.duration or ticks
+    for frame in chain(_in_order(frames, stream, fps), [None]):
         graph.push(frame)
         with suppress(av.BlockingIOError, av.EOFError):
             while True:
