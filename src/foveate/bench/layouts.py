@@ -27,8 +27,9 @@ _ALLOWED = {torch.float32: 2e-3, torch.bfloat16: 2e-2}  # a key at a threshold m
 def survey(head_dims: list[int]) -> Cluster:
     """The cluster that this job runs on."""
     assert dist.group.WORLD is not None
-    nodes, _ = agreement.surroundings(Transport.of(dist.group.WORLD), best_device())
-    links = measure_links(Transport.of(dist.group.WORLD), nodes)
+    everyone = Transport.of(dist.group.WORLD)
+    nodes, _ = agreement.surroundings(everyone, best_device())
+    links = measure_links(everyone, nodes)
     card = ranks.first(lambda: measure_card(head_dims))
     return Cluster.model_validate({"nodes": nodes, "card": card, **links})
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foveate.data import parts, runs
+from foveate.data.encoders import Encoder
 from foveate.devices import best_device
 from foveate.generate.additions import Additions
 from foveate.generate.requests import Request, request_for
@@ -40,9 +41,12 @@ def load_sampler(name: str, *loras: str | Path, image: bool = False, **options: 
     """
     additions, model = _additions(loras, options), runs.find_model(name)
     runs.verify(model)
+    return _sampler(model, runs.encoder_of(model.pipeline, Path(model.name), image), additions)
+
+
+def _sampler(model: runs.Model, encoder: Encoder, additions: Additions) -> Sampler:
     if model.lora:
         additions = dataclasses.replace(additions, lora=[Lora(model.lora), *additions.lora])
-    encoder = runs.encoder_of(model.pipeline, Path(model.name), image)
     spec, files = encoder.spec, additions.transformer_file
     count, dtype = 1 if spec.boundary is None else 2, spec.dtype(best_device())
     additions.placed_loras(count)
@@ -93,25 +97,28 @@ def load_subject(
         subject = of_pipeline(loaded, calls, fps=whole.fps(calls[0], additions.fps))
         applying = functools.partial(accelerated, loaded, saved)
         return subject._replace(accelerated=applying, config=saved_config(saved))
-    model, image = runs.find_model(name), "image" in video
-    encoder = runs.encoder_of(model.pipeline, Path(model.name), image)
+    model = runs.find_model(name)
+    encoder = runs.encoder_of(model.pipeline, Path(model.name), "image" in video)
     requests = [request_for(encoder, model.recipe, **each) for each in given]
-    sampler = load_sampler(name, *lora, image=image, **options)
-    return loaded_subject(sampler, requests, title, *lora, image=image, **options)
+    runs.verify(model)
+    return loaded_subject(_sampler(model, encoder, additions), requests, title, additions)
 
 
 def loaded_subject(
-    sampler: Sampler, requests: Sequence[Request], title: str | None, *loras: str, **options: Any
+    sampler: Sampler,
+    requests: Sequence[Request],
+    title: str | None = None,
+    additions: Additions | None = None,
 ) -> Subject:
-    """If it was distilled, its original loads with the same `loras` and `options`."""
+    """If it was distilled, its original loads with the same `additions`."""
     subject = of_sampler(sampler, requests, title)
     if (recipe := sampler.recipe) is None or not recipe.settings.distil:
         return subject
 
     def original() -> Subject:
-        teacher = load_sampler(recipe.settings.model, *loras, **options)
-        teacher.pipeline.scheduler = sampler.pipeline.scheduler
-        teacher.encoder, teacher.embed = sampler.encoder, sampler.embed
+        runs.verify(model := runs.find_model(recipe.settings.model))
+        teacher = _sampler(model, sampler.encoder, additions or Additions())
+        teacher.pipeline.scheduler, teacher.embed = sampler.pipeline.scheduler, sampler.embed
         return of_sampler(teacher, requests, title)
 
     return subject._replace(original=original)

@@ -34,7 +34,7 @@ def write_report(
         prompts, compared = enumerate(sampler.prompts[:2]), run / runs.COMPARISON
         pictures = {"image": image, "last_image": last_image}
         requests = [sampler.request(prompt=text, seed=seed, **pictures) for seed, text in prompts]
-        subject = loaded_subject(sampler, requests, None, image=image is not None)
+        subject = loaded_subject(sampler, requests)
         results = compare.compare_subject(subject, sampler.attention, Variant(), compared)
     rows, lines = results["videos"], read_metrics(run / runs.METRICS)
     first = sampler.request(**{f.name: rows[0].get(f.name) for f in dataclasses.fields(Request)})

@@ -24,7 +24,11 @@ _SAMPLES = 2
 
 
 def held_out_batches(
-    items: list[Item], encoder: Encoder, settings: Settings, levels: int
+    items: list[Item],
+    encoder: Encoder,
+    settings: Settings,
+    levels: int,
+    objective: Objective | None = None,
 ) -> Iterator[tuple[Batch, bool]]:
     """This rank's batches, and whether each counts: ranks must take equally many.
 
@@ -40,7 +44,7 @@ def held_out_batches(
             frames = slice(encoder.latents.shape(*item.bucket)[1])
             window = Window.of(latents, frames, text, NormalDist().inv_cdf(share), number)
         example = to_example([window], encoder.spec, settings, best_device())
-        yield Batch(example, encoder.spec.loss), number < count
+        yield Batch(example, objective or encoder.spec.loss), number < count
 
 
 @torch.no_grad()
@@ -52,13 +56,10 @@ def validation_loss(
     objective: Objective | None = None,
 ) -> float:
     """By the family's own loss, unless an `objective` is given."""
-    batches = held_out_batches(corpus.held_out, corpus.encoder, settings, levels)
+    batches = held_out_batches(corpus.held_out, corpus.encoder, settings, levels, objective)
     # Uncompiled, since a few passes would not repay another compilation.
     with torch.compiler.set_stance("force_eager"):
-        total = sum(
-            loss_of(model, Batch(example, objective or own)) * counts
-            for (example, own), counts in batches
-        )
+        total = sum(loss_of(model, batch) * counts for batch, counts in batches)
     return ranks.tally(float(total))[0] / (len(corpus.held_out) * levels * settings.context)
 
 

@@ -100,7 +100,7 @@ def _add_lora(model: Any, lora: Lora, start: Path) -> None:
     model.add_adapter(LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=list(lora.targets)))
     for weight in trainable(model).values():
         weight.data = weight.data.float()
-    if start.is_file() and start.with_name(runs.RECIPE).is_file():
+    if start.is_file() and runs.is_run(start.parent):
         trained = {key.removeprefix("transformer."): x for key, x in load_file(start).items()}
         set_peft_model_state_dict(model, trained)
 
