@@ -3,10 +3,15 @@
 import functools
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from statistics import median
+from typing import Any
 
 import torch
+from torch import Tensor
+
+_CAPTURED: dict[int, Tensor] = {}
 
 
 def best_device() -> torch.device:
@@ -24,10 +29,37 @@ def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, compute_dtype(device) == torch.bfloat16)
 
 
-@functools.lru_cache(maxsize=4096)
-def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A tensor that must not be changed. It is cached, since a copy to the GPU waits for it."""
-    return torch.tensor(values, dtype=dtype, device=device)
+def resident(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Caches a table that is built on the CPU, on the device that is given as a first argument.
+
+    The result must not be changed. Once a CUDA graph has captured it, it is never freed.
+    """
+
+    @functools.lru_cache(maxsize=512)
+    def cached(device: torch.device, *key: Any) -> Tensor:
+        if _capturing(device):
+            raise RuntimeError("run this shape once before capturing it in a CUDA graph")
+        # Another thread is outside the caller's modes, and outside a graph's pool of memory.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(lambda: build(*key).to(device)).result()
+
+    @functools.wraps(build)
+    def find(device: torch.device, *key: Any) -> Tensor:
+        table = cached(device, *key)
+        if _capturing(device):
+            _CAPTURED[id(table)] = table
+        return table
+
+    return find
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """`x.to(device)`, without the wait for a GPU's earlier work."""
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
 def capacity(device: torch.device) -> tuple[float | None, float | None]:

@@ -164,7 +164,7 @@ def test_a_calibration_gives_its_tolerance_and_is_measured_again(tmp_path, monke
     monkeypatch.setitem(
         folder_paths.folder_names_and_paths, "foveate", ([str(tmp_path)], {".safetensors"})
     )
-    prior = Prior((Row(1.0, 1.0, np.full((2, 2), 0.01), np.ones(2), np.ones(2)),), (1.0,), 1, ("",))
+    prior = Prior((Row(1.0, 1.0, np.full((2, 2), 0.01), *np.ones((3, 2))),), (1.0,), 1, ("",))
     Calibration(0.4, 30, 30, 40, 2, prior).save(tmp_path / "mine.safetensors")
     assert Foveate.INPUT_TYPES()["optional"]["calibration"][0] == ["none", "mine.safetensors"]
     model = faster(build("wan"), "auto", calibration="mine.safetensors")

@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from foveate.kernels import attend, portable, select
+from foveate.kernels import attend, content, portable, repair, select
 from foveate.kernels.rows import Card
 from foveate.ops.order import layout_of
 
@@ -44,8 +44,12 @@ def main(capability, dims):
         keep, sample = torch.ones(1, 2, 2), torch.arange(256, dtype=torch.int32)
         criteria = select.aim(x, layout.queries, x, sample, sample, keep)
         select.mark(criteria, x, layout.keys, 256, sample, "triton")
-        selection = select.mark(criteria, x, layout.keys, 256, None, "triton")
-        call = attend.Call(x, x, x, selection, *layout, True)
+        selection = select.select(x, x, *layout[:2], sample, keep, 256, "triton")
+        (order,) = content.order_by(x.new_zeros(1, 2, 256, 32), layout.keys, 256)
+        content.arranged(x, x, order, layout.keys, 0)
+        repair.repair(x, torch.zeros(1, 2, dim, dim), torch.zeros(1, 2, 1, dim))
+        call = attend.Call(x, x, x, selection, *layout[:2], x[:, :3, 0, 0].bool(), 253, True)
+        attend.forward(call, "triton", int8=True)
         state = attend.forward(call, "triton")
         attend.backward(call, attend.Upstream(*state[:2], *state), "triton")
     print(json.dumps({"limit": card.shared_memory, "needs": [[*k, v] for k, v in needs.items()]}))

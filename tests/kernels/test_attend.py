@@ -8,8 +8,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import foveate
 from foveate.kernels import attend as driver
-from foveate.kernels import select, sums
-from foveate.ops.sparse import attend
+from foveate.kernels import select, sums, work
+from foveate.ops.bits import pack
+from foveate.ops.sparse import attend, attend_in_int8
 from tests import oracle
 from tests.oracle import DEVICE, HALVES, KERNELS
 
@@ -219,3 +220,42 @@ def test_a_step_never_waits_for_the_gpu(backend, budget):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close(first, second)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("dim", "grid", "tail", "text"),
+    [
+        (64, (3, 7, 13), True, 70),
+        (128, (1, 10, 14), False, 0),
+        pytest.param(128, (9, 21, 27), True, 300, marks=pytest.mark.gpu),
+    ],
+)
+def test_eight_bits_err_by_their_rounding_alone(backend, dtype, dim, grid, tail, text):
+    mask = (torch.rand(2, text, device=DEVICE) < 0.6) if text else None
+    layout, selection = oracle.random_case(2, 2, grid, 0.4, DEVICE, mask)
+    q, k, v = torch.randn(3, 2, math.prod(grid) + text, 2, dim, device=DEVICE)
+    # What all keys share must cost no bits, and neither must another head's size or hidden text.
+    size = torch.tensor([[1.0], [8.0]], device=DEVICE)
+    q, k, v = (x.to(dtype) for x in (q / size, (k + 10 * k[:, :1]) * size, v))
+    exact = oracle.sparse(q.double(), k.double(), v.double(), selection, layout, tail)[0]
+    if text:
+        k[:, -text:][~mask] = 1e4
+    ours, plain = (
+        attend_in_int8(q, k, v, selection, layout, tail, each) for each in (backend, "reference")
+    )
+    assert 0.003 < oracle.error(ours, exact) < 0.02
+    assert oracle.error(ours, plain.double()) < 0.007
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 9, 300), (1, 3, 7)])
+def test_the_schedule_has_every_item_once_and_long_ones_first(shape):
+    counts = (torch.rand(*shape[:2], 1) * 20 * (1 + 9 * (torch.rand(shape) < 0.05))).int() + 1
+    selection = pack(torch.arange(256) < counts[..., None]).to(DEVICE)
+    x = torch.zeros(shape[0], 256, shape[1], 32, dtype=torch.float16, device=DEVICE)
+    order = torch.arange(256, dtype=torch.int32, device=DEVICE)
+    found = work.prepare(work.Call(x, x, x, selection, order, order, None, 0, False))
+    usual = (counts.sum(2, keepdim=True) // shape[2]).expand(shape)
+    want = (usual + 1000 * (counts > 2 * usual)).flatten().argsort(descending=True, stable=True)
+    assert found.schedule.tolist() == want.tolist() and found.tickets == 0

@@ -34,13 +34,14 @@ def test_the_triton_kernels_fit_shared_memory(capability, dim):
 
 
 @pytest.mark.parametrize(
-    ("name", "dim"), [("mark", 32), *itertools.product(["forward", "backward", "mark"], [64, 128])]
+    ("name", "dim"),
+    [("mark", 32), *itertools.product(["forward", "forward int8", "backward", "mark"], [64, 128])],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_hopper_kernels_keep_their_products_asynchronous(name, dim, dtype):
     from foveate.kernels.hopper.build import compile_kernel
 
-    cubin, report = compile_kernel(name, dim, dtype)
+    cubin, report = compile_kernel(name.split()[0], dim, dtype, "int8" in name)
     assert cubin.startswith(b"\x7fELF") and "serialized" not in report
     spilt = re.findall(r"(\d+) bytes spill stores", report)
     assert spilt and max(map(int, spilt)) <= 64

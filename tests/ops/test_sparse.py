@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from foveate.ops import reference
 from foveate.ops.order import layout_of
 from foveate.ops.selection import keep_for_mass, select_op
-from foveate.ops.sparse import attend, attend_backward, attend_forward
+from foveate.ops.sparse import attend, backward_op, forward_op
 from tests import oracle
 from tests.oracle import DEVICE, KERNELS
 
@@ -51,7 +51,7 @@ def test_the_reference_holds_nothing_near_a_full_matrix():
     layout, selection = oracle.random_case(1, 1, (8, 32, 32), 0.1, CPU)
     q, k, v = torch.randn(3, 1, tokens, 1, 8)
     with Largest() as largest:
-        out, lse, _ = reference.forward(q, k, v, selection, layout, True)
+        out, lse, _ = reference.forward(q, k, v, selection, layout, True, False)
         reference.backward(q, lse, q, k, v, reference.State(out, lse), selection, layout, True)
     assert tokens < largest.size < tokens**2 / 20
 
@@ -77,16 +77,16 @@ def test_the_operators_pass_opcheck(backend):
     dtype = torch.float32 if backend == "reference" else torch.float16
     q, k, v = oracle.randn(1, 39, 1, 64, dtype=dtype, device=DEVICE)
     arguments = (selection, *layout, True, backend)
-    torch.library.opcheck(attend_forward, (q, k, v, *arguments))
+    torch.library.opcheck(forward_op, (q, k, v, *arguments))
     q, k, v = q.detach(), k.detach(), v.detach()
-    state = attend_forward(q, k, v, *arguments)
-    torch.library.opcheck(attend_backward, (*state[:2], *state, q, k, v, *arguments))
+    state = forward_op(q, k, v, *arguments)
+    torch.library.opcheck(backward_op, (*state[:2], *state, q, k, v, *arguments))
     keep = torch.full((1, 1, 2), 0.3, device=DEVICE)
     torch.library.opcheck(select_op, (q, k, *layout[:2], keep, 36, backend))
     torch.library.opcheck(keep_for_mass, (q, k, layout.keys, 36, keep[0, :, :1]))
-    torch.library.opcheck(torch.ops.foveate.video_order, ((1, 6, 6), 1.0, 3, DEVICE))
+    torch.library.opcheck(torch.ops.foveate.video_order, (DEVICE, (1, 6, 6), 1.0, 3, 3))
 
 
-def test_changing_a_layout_leaves_the_next_one_intact():
-    layout_of((2, 3, 4), CPU).keys.zero_()
+def test_compiled_code_may_overwrite_its_order():
+    torch.ops.foveate.video_order(CPU, (2, 3, 4), 1.0, 0, 0).zero_()
     assert layout_of((2, 3, 4), CPU).keys.max() == 23

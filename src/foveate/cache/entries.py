@@ -65,9 +65,13 @@ class StoredState(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """The keys that a step selected and, if it was exact, what sparse attention missed."""
+    """The keys that a step selected and, if it was exact, what sparse attention missed.
+
+    `order` is the keys' order by content, if they were selected in one.
+    """
 
     selection: Stored
+    order: Stored | None = None
     residual: Stored | None = None
 
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from foveate.devices import constant
+from foveate.devices import resident
 from foveate.distributed.transport import Transport
 from foveate.ops.placement import Heads
 from foveate.policy.balance import Owned
 
 
-def _index(heads: tuple[int, ...], device: torch.device) -> Tensor:
-    return constant(heads, torch.int64, device)
+@resident
+def _index(heads: tuple[int, ...]) -> Tensor:
+    return torch.tensor(heads, dtype=torch.int64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,12 @@ class OwnHeads(Heads):
         return replace(self, own=own, speaks=True)
 
     def narrow(self, x: Tensor, dim: int) -> Tensor:
-        return x.index_select(dim, _index(self.own or (0,), x.device))
+        return x.index_select(dim, _index(x.device, self.own or (0,)))
 
     def padded(self, x: Tensor, dim: int) -> Tensor:
         whole = x.new_zeros(*x.shape[:dim], self.count, *x.shape[dim + 1 :])
         if self.own and self.speaks:
-            whole.index_copy_(dim, _index(self.own, x.device), x)
+            whole.index_copy_(dim, _index(x.device, self.own), x)
         return whole
 
     def widen(self, x: Tensor, dim: int) -> Tensor:
@@ -72,7 +73,7 @@ class Exchange:
         sent = (
             torch.cat([x[:, : self.size], text], 1) if shared and self.text else x[:, : self.size]
         )
-        sent = sent.permute(2, 0, 1, 3)[_index(sum(self.heads, ()), x.device)]
+        sent = sent.permute(2, 0, 1, 3)[_index(x.device, sum(self.heads, ()))]
         shapes = [(len(self.own), batch, size + self.text * shared, dim) for size in self.shards]
         arrived = self.transport.swap(sent.split([len(heads) for heads in self.heads]), shapes)
         if not self.own:
@@ -80,7 +81,7 @@ class Exchange:
         pairs = [
             (part.permute(1, 2, 0, 3), n) for part, n in zip(arrived, self.shards, strict=True)
         ]
-        text = text[:, :, _index(self.own, x.device)]
+        text = text[:, :, _index(x.device, self.own)]
         if shared and self.text:
             text = torch.stack([part[:, size:] for part, size in pairs]).sum(0)
         filler = x.new_zeros(batch, int(not any(self.shards)), len(self.own), dim)
@@ -94,8 +95,8 @@ class Exchange:
         shapes = [(batch, self.size + self.text * shared, len(heads), dim) for heads in self.heads]
         arrived, order = torch.cat(self.transport.swap(sent, shapes), 2), sum(self.heads, ())
         out = x.new_zeros(batch, rows + self.text, len(order), dim)
-        out[:, : self.size, _index(order, x.device)] = arrived[:, : self.size]
+        out[:, : self.size, _index(x.device, order)] = arrived[:, : self.size]
         if self.text:
             heads, text = (order, arrived[:, self.size :]) if shared else (self.own, text)
-            out[:, rows:, _index(heads, x.device)] = text
+            out[:, rows:, _index(x.device, heads)] = text
         return out

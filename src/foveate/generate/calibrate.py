@@ -83,7 +83,9 @@ class _Recorder:
             self.weights.add(trajectory.digest() or "")
         if (history := trajectory.history) and all(each.trial for each in trajectory.plan.layers):
             known, level = history.layers, trajectory.levels[0]
-            row = Row(level, history.stretch, known.sizes, known.alone, known.shared)
+            row = Row(
+                level, history.stretch, known.sizes, known.alone, known.shared, known.rounding
+            )
             self.rows.setdefault(round(level, 3), []).append(row)
 
     def prior(self) -> Prior:
@@ -95,8 +97,8 @@ class _Recorder:
         rows = []
         for _, found in sorted(self.rows.items(), reverse=True):
             alike = [row[2:] for row in found if row.stretch == found[0].stretch]
-            sizes, alone, shared = (np.mean(each, 0) for each in zip(*alike, strict=True))
-            rows.append(Row(found[0].level, found[0].stretch, sizes, alone, shared))
+            means = (np.mean(each, 0) for each in zip(*alike, strict=True))
+            rows.append(Row(found[0].level, found[0].stretch, *means))
         return Prior(tuple(rows), self.levels, self.calls, tuple(sorted(self.weights)))
 
 

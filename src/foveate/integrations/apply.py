@@ -1,7 +1,7 @@
 """`foveate.apply`: finds the models in what it is given, and connects them to the runtime."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -97,14 +97,15 @@ def attach(
         prefix.removeprefix("transformer."): _integration(part, spec, prefix, config, group)
         for prefix, part in transformers_of(model).items()
     }
-    modules = [each.module for each in found.values()]
-    # Weakly, so that a pipeline's other models can be freed while its transformer is attached.
+    # Weakly, so that any of a pipeline's models can be freed while another is attached.
+    modules = WeakSet(each.module for each in found.values())
     parts = () if isinstance(model, nn.Module) else vars(model).values()
     others = WeakSet(x for x in parts if isinstance(x, nn.Module) and _unwrapped(x) not in modules)
-    weights = sum(w.numel() * w.itemsize for module in modules for w in module.parameters())
+    largest = max(sum(w.numel() * w.itemsize for w in each.parameters()) for each in modules)
 
     def taken() -> Taken:
-        return Taken(weights, sum(w.nbytes for x in others for w in x.parameters() if w.is_cuda))
+        """Of offloaded transformers, one is on the card at a time."""
+        return Taken(max(largest, _on_card(modules)), _on_card(others))
 
     models = {prefix: each.model for prefix, each in found.items()}
     handle = Handle(config, variant or Variant(), models, taken, group)
@@ -117,6 +118,10 @@ def attach(
         handle._hold(each.attached(handle._runners[prefix]))
         _HANDLES[getattr(each, "attention", each.module)] = ref(handle)
     return handle
+
+
+def _on_card(models: Iterable[nn.Module]) -> int:
+    return sum(w.numel() * w.itemsize for each in models for w in each.parameters() if w.is_cuda)
 
 
 def transformers_of(model: object) -> dict[str, nn.Module]:

@@ -16,7 +16,7 @@ import textwrap
 from typing import Any, SupportsIndex
 
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.attention_dispatch import _AttentionBackendRegistry, dispatch_attention_fn
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -36,6 +36,12 @@ class Intercepted:
     layer: Layer
     pads_both_sides: bool
     _dispatches: bool
+
+    def dense_backend(self) -> str:
+        """The name of the backend that `_dense` will use."""
+        active = getattr(self, "_attention_backend", None)
+        active = active or _AttentionBackendRegistry.get_active_backend()[0]
+        return str(getattr(active, "value", active)) if self._dispatches else ""
 
     def _dense(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         """By the backend that the user has chosen in diffusers, if this processor heeds that."""

@@ -43,6 +43,13 @@ def schedule_of(scheduler: SchedulerMixin | None, steps: int | None) -> Schedule
     return Schedule(steps, tuple(levels.tolist()), tuple(given.tolist()))
 
 
+def _is_guided(pipeline: object) -> bool:
+    """True unless the pipeline shows that it runs one branch."""
+    if (guider := getattr(pipeline, "guider", None)) is not None:
+        return bool(guider.num_conditions > 1)
+    return bool(getattr(pipeline, "do_classifier_free_guidance", True))
+
+
 def _bracketing(stock: Callable[..., tqdm]) -> Callable[..., tqdm]:
     @functools.wraps(stock)
     def progress_bar(self: object, iterable: object = None, total: int | None = None) -> tqdm:
@@ -50,7 +57,8 @@ def _bracketing(stock: Callable[..., tqdm]) -> Callable[..., tqdm]:
         if iterable is None:
             kind: type = type(bar)
             bar.__class__ = _with_request(kind)
-            bar.request = opened(schedule_of(getattr(self, "scheduler", None), total or None))
+            schedule = schedule_of(getattr(self, "scheduler", None), total or None)
+            bar.request = opened(schedule._replace(guided=_is_guided(self)))
         return bar
 
     return progress_bar
@@ -64,7 +72,8 @@ def _scheduling(stock: Callable[..., object]) -> Callable[..., object]:
         request = current_request()
         if request.opened and not request.schedule.levels:
             scheduler = getattr(components, "scheduler", None)
-            request.schedule = schedule_of(scheduler, request.schedule.steps)
+            schedule = schedule_of(scheduler, request.schedule.steps)
+            request.schedule = schedule._replace(guided=_is_guided(components))
         return stock(self, components, *args, **kwargs)
 
     return loop_step

@@ -180,6 +180,7 @@ class Transformer:
         model, spec, text = self.module, self.spec, given.get("encoder_hidden_states")
         places = {"first": 0, "last": LAST, None: None}
         first = next(iter(self.attentions.values()))
+        ours = isinstance(first.processor, Intercepted)
         halves = (w.dtype for w in first.parameters() if w.dtype in (torch.float16, torch.bfloat16))
         return Call(
             given[spec.latents],
@@ -195,6 +196,7 @@ class Transformer:
             channels_last=str(spec.grid).endswith("c"),
             other_cache=state.cache,
             may_skip=state.hooked,
+            dense_backend=first.processor.dense_backend() if ours else "",
             digest=functools.partial(digest_of, model),
         )
 

@@ -12,6 +12,12 @@ CENTRES = 4
 SAMPLE = 4096
 """Keys from which selection estimates each softmax normaliser and each threshold."""
 
+RUN = 4096
+"""Neighbours in the token order among which keys are ordered by content."""
+
+POWER_STEPS = 3
+"""Of the iteration that finds the direction along which such a run is halved."""
+
 # A key's rank is its score's float32 bits, with the lowest ones replaced by a permutation of its
 # position. Equal scores are thereby spread evenly over the video, and never tie within a sample
 # of consecutive keys.

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate import kernels
+from foveate.kernels.replay import launch
 from foveate.kernels.rows import GROUP, load_rows, padded, store_rows, strided
 
 CENTRES = tl.constexpr(kernels.CENTRES)
@@ -76,8 +77,8 @@ def centres(q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     groups = order.shape[0] // kernels.GROUP
     means = q.new_empty(batch, groups * kernels.CENTRES, heads, dim)
     sizes = q.new_empty(batch, heads, groups * kernels.CENTRES, dtype=torch.float32)
-    _centres[(batch * groups * heads,)](
-        strided(q), order, strided(means), sizes, heads, groups, dim, padded(dim),
-        num_warps=4, num_stages=1,
+    launch(
+        _centres, batch * groups * heads, strided(q), order, strided(means), sizes, heads, groups,
+        dim, padded(dim), num_warps=4, num_stages=1,
     )  # fmt: skip
     return means, sizes

@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate import kernels
+from foveate.kernels.int8 import to_int8
+from foveate.kernels.replay import launch
 from foveate.kernels.rows import (
     GROUP,
     LOG2E,
@@ -90,11 +92,11 @@ def _list_keys(
 
 @triton.jit
 def _absorb(
-    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, DIM: tl.constexpr
+    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, bias: tl.tensor, scale: tl.tensor
 ) -> tl.tuple:
-    """The online softmax's state after one more tile of keys."""
+    """The online softmax's state after one more tile of keys. `scale` gives logits in log2."""
     acc, peak, total = state
-    logits = tl.dot(q, k.T) * (LOG2E * DIM**-0.5) + bias[None, :]
+    logits = tl.dot(q, k.T).to(tl.float32) * scale + bias[None, :]
     raised = tl.maximum(peak, tl.max(logits, 1))
     p, shrink = tl.exp2(logits - raised[:, None]), tl.exp2(peak - raised)
     acc = tl.dot(p.to(v.dtype), v, acc * shrink[:, None])
@@ -110,7 +112,7 @@ def _forward(
     shared_keys: tl.tensor, pooled: tl.tensor,
     schedule: tl.tensor, items: tl.tensor, tickets: tl.tensor,
     lists: tl.tensor, bias_lists: tl.tensor,
-    out: tl.tuple, lse: tl.tuple, peaks: tl.tuple,
+    out: tl.tuple, lse: tl.tuple, peaks: tl.tuple, steps: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     ticket = tl.program_id(0)
@@ -125,7 +127,14 @@ def _forward(
         _list_keys(bits, words, key_order, listed, own, shared_keys, pooled, biases)
         for first in range(0, GROUP, QUERIES):
             rows = tl.load(query_order + group * GROUP + first + tl.arange(0, QUERIES))
-            queries = load_rows(q, sample, head, rows, DIM, WIDTH)
+            own_rows = load_rows(q, sample, head, rows, DIM, WIDTH)
+            if steps is None:
+                queries, scale = own_rows, LOG2E * DIM**-0.5
+            else:
+                wide = own_rows.to(tl.float32)
+                step = tl.maximum(tl.max(tl.abs(wide), 1), 1e-8)[:, None] / 127
+                queries = to_int8(wide / step)
+                scale = step * tl.load(steps + item // groups) * (LOG2E * DIM**-0.5)
             # A finite start keeps a tile of nothing but padding from giving NaN.
             state = (
                 tl.zeros([QUERIES, WIDTH], tl.float32),
@@ -140,14 +149,14 @@ def _forward(
                 slot = start + slots
                 ahead = tl.load(listed + slot + KEYS, slot + KEYS < count, other=0)
                 bias = tl.where(slot < count, 0.0, -float("inf"))
-                state = _absorb(state, queries, keys, values, bias, DIM)
+                state = _absorb(state, queries, keys, values, bias, scale)
             for start in tl.range(0, shared_keys, KEYS, num_stages=2):
                 key = tl.multiple_of(start, KEYS) + slots
                 real = tl.minimum(key, shared_keys - 1)
                 keys = gather_rows(shared_k, sample, head, real, DIM, WIDTH)
                 values = gather_rows(shared_v, sample, head, real, DIM, WIDTH)
                 bias = tl.load(biases + key)
-                state = _absorb(state, queries, keys, values, bias, DIM)
+                state = _absorb(state, queries, keys, values, bias, scale)
             acc, peak, total = state
             divisor = tl.where(total == 0, 1.0, total)
             store_rows(out, sample, head, rows, acc / divisor[:, None], DIM)
@@ -240,27 +249,27 @@ def _backward(
         ticket = tl.num_programs(0) + tl.atomic_add(tickets, 1, sem="relaxed")
 
 
-def _launch(kernel: Any, tiles: _Tiles, work: Work, schedule: Tensor, *own: object) -> None:
+def _launch(kernel: Any, tiles: _Tiles, work: Work, *own: object) -> None:
     call, shared = work.call, work.shared
     _, heads, groups, words = call.selection.shape
-    dim, items = call.q.shape[-1], schedule.shape[0]
+    dim, items = call.q.shape[-1], work.schedule.shape[0]
     programs = min(items, 2 * card(call.q.device).multiprocessors)
-    tickets, lists = work.counts.new_zeros(1), work.counts.new_empty(programs, words * 32)
+    lists = work.counts.new_empty(programs, words * 32)
     biases = shared.weights.new_empty(
         programs, triton.cdiv(shared.k.shape[1], _LIST.value), _LIST.value
     )
-    kernel[(programs,)](
-        *map(strided, (call.q, call.k, call.v, shared.k, shared.v)),
+    launch(
+        kernel, programs, *map(strided, (call.q, call.k, call.v, shared.k, shared.v)),
         shared.weights, call.selection, work.counts, call.query_order, call.key_order,
-        heads, groups, words, shared.k.shape[1], shared.pooled, schedule, items, tickets, lists,
-        biases, *own, dim, padded(dim), tiles.queries, tiles.keys,
+        heads, groups, words, shared.k.shape[1], shared.pooled, work.schedule, items, work.tickets,
+        lists, biases, *own, dim, padded(dim), tiles.queries, tiles.keys,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
 
 def forward(work: Work, out: Tensor, lse: Tensor, peak: Tensor) -> None:
     tiles = _tiles(_FORWARD, work.call.q)
-    _launch(_forward, tiles, work, work.schedule, *map(strided, (out, lse, peak)))
+    _launch(_forward, tiles, work, *map(strided, (out, lse, peak)), work.steps)
 
 
 def additions_per_group(call: Call) -> int:
@@ -268,13 +277,14 @@ def additions_per_group(call: Call) -> int:
 
 
 def backward(work: Work, d_out: Tensor, sums: Sums, dq: Tensor) -> None:
-    schedules = [work.schedule]
+    turns = [work]
     if torch.are_deterministic_algorithms_enabled():
         # One group of each head at a time: no two programs then add to one row.
         items = torch.arange(work.counts.numel(), device=dq.device)
-        schedules = list(items.view(-1, work.counts.shape[2]).T.contiguous())
-    for schedule in schedules:
+        schedules = items.view(-1, work.counts.shape[2]).T.contiguous()
+        turns = [work._replace(schedule=x, tickets=work.counts.new_zeros(1)) for x in schedules]
+    for turn in turns:
         _launch(
-            _backward, _tiles(_BACKWARD, dq), work, schedule, strided(d_out), strided(dq), *sums,
+            _backward, _tiles(_BACKWARD, dq), turn, strided(d_out), strided(dq), *sums,
             sums.keys.shape[3], sums.keys.shape[2], sums.shared.shape[2],
         )  # fmt: skip

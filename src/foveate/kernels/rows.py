@@ -9,10 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate import kernels
+from foveate.kernels.replay import launch
 
 GROUP = tl.constexpr(kernels.GROUP)
 CUBE = tl.constexpr(kernels.CUBE)
 LOG2E = tl.constexpr(1.4426950408889634)
+_CLEARED = tl.constexpr(4096)
 
 
 class Card(NamedTuple):
@@ -31,8 +33,9 @@ def card(device: torch.device) -> Card:
 
 def aligned(x: Tensor) -> Tensor:
     """`x`, copied only if its rows cannot be read 16 bytes at a time."""
-    whole = x.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in x.stride()[:3])
-    return x if whole and x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
+    sample, token, head, channel = x.stride()
+    whole = x.data_ptr() % 16 == 0 and (sample | token | head) % 8 == 0
+    return x if whole and channel == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def strided(x: Tensor) -> tuple[Tensor, int, int, int]:
@@ -41,13 +44,38 @@ def strided(x: Tensor) -> tuple[Tensor, int, int, int]:
 
 
 def padded(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length())
+    """A power of two that is deep enough for any product."""
+    return max(32, 1 << (dim - 1).bit_length())
 
 
 def head_slices(heads: int, bytes_each: int, budget: int) -> list[slice]:
     """Runs of heads, as even as can be, whose working memory fits `budget` or is one head's."""
     pieces = -(-heads // max(1, budget // max(1, bytes_each)))
     return [slice(heads * i // pieces, heads * (i + 1) // pieces) for i in range(pieces)]
+
+
+@functools.lru_cache(maxsize=1024)
+def tiles_per_program(blocks: int, tiles: int, multiprocessors: int) -> int:
+    """How to divide each block's tiles so that the last wave ends soonest. A start costs two."""
+
+    def time(span: int) -> int:
+        return -(-blocks * -(-tiles // span) // multiprocessors) * (span + 2)
+
+    return min(range(1, min(tiles, 128) + 1), key=time)
+
+
+@triton.jit
+def _clear(x: tl.tensor, count: tl.tensor) -> None:
+    index = tl.program_id(0).to(tl.int64) * _CLEARED + tl.arange(0, _CLEARED)
+    tl.store(x + index, 0, index < count)
+
+
+def zeros(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_zeros`, by a launch that can be replayed."""
+    x = like.new_empty(shape, dtype=dtype)
+    if x.numel():
+        launch(_clear, triton.cdiv(x.numel(), _CLEARED.value), x, x.numel())
+    return x
 
 
 @triton.jit

@@ -1,10 +1,10 @@
 """Fused selection: scores are compared with a threshold where they are made, and leave as bits.
 
 `ops.selection` states the method. Working memory is the selection plus the ranks of the sampled
-keys, which are taken a few heads at a time.
+keys, which are taken a few lanes at a time; a lane is one head of one sample.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from foveate import kernels
 from foveate.kernels.centres import CENTRES, centres
+from foveate.kernels.replay import launch, replayed
 from foveate.kernels.rows import (
     LOG2E,
     aligned,
@@ -22,6 +23,8 @@ from foveate.kernels.rows import (
     load_rows,
     padded,
     strided,
+    tiles_per_program,
+    zeros,
 )
 
 _SAMPLE = tl.constexpr(kernels.SAMPLE)
@@ -29,7 +32,6 @@ _SCORE_MASK = tl.constexpr(kernels.SCORE_MASK)
 _TIE_MASK = tl.constexpr(kernels.TIE_MASK)
 _TIE_STEP = tl.constexpr(kernels.TIE_STEP)
 _RANK_BYTES = 256 * 2**20
-_KEYS_PER_PROGRAM = 4096
 
 
 class _Tiles(NamedTuple):
@@ -75,10 +77,13 @@ def _normalise(
     q = load_rows(means, sample, head, tl.where(run < runs, run, -1), DIM, WIDTH)
     peak = tl.full([64], -1e30, tl.float32)
     total = tl.zeros([64], tl.float32)
+    # Rows are read a tile ahead, which lets Triton pipeline the gather.
+    ahead = tl.load(sampled_rows + tl.minimum(tl.arange(0, BLOCK), count - 1))
     for start in range(0, count, BLOCK):
         slot = start + tl.arange(0, BLOCK)
-        rows = tl.load(sampled_rows + slot, slot < count, other=0)
-        logits = tl.dot(q, gather_rows(k, sample, head, rows, DIM, WIDTH).T) * (LOG2E * DIM**-0.5)
+        keys = gather_rows(k, sample, head, ahead, DIM, WIDTH)
+        ahead = tl.load(sampled_rows + tl.minimum(slot + BLOCK, count - 1))
+        logits = tl.dot(q, keys.T) * (LOG2E * DIM**-0.5)
         logits = tl.where(slot[None, :] < count, logits, -float("inf"))
         raised = tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp2(peak - raised) + tl.sum(tl.exp2(logits - raised[:, None]), 1)
@@ -88,7 +93,7 @@ def _normalise(
     tl.store(normalisers + lane.to(tl.int64) * runs + run, normaliser, run < runs)
 
 
-@triton.jit(do_not_specialize=["heads", "groups", "count", "span"])
+@triton.jit(do_not_specialize=["first_lane", "heads", "groups", "count", "span"])
 def _rank(
     means: tl.tuple,
     normalisers: tl.tensor,
@@ -96,7 +101,9 @@ def _rank(
     key_rows: tl.tensor,
     positions: tl.tensor,
     thresholds: tl.tensor,
-    out: tl.tuple,
+    out: tl.tensor,
+    stride: tl.tensor,
+    first_lane: tl.tensor,
     heads: tl.tensor,
     groups: tl.tensor,
     count: tl.tensor,
@@ -113,7 +120,7 @@ def _rank(
     """
     blocks, spans = tl.cdiv(groups, GROUPS), tl.cdiv(count, span)
     program = tl.program_id(0)
-    lane, first = program // blocks // spans, program // blocks % spans * span
+    lane, first = first_lane + program // blocks // spans, program // blocks % spans * span
     sample, head = lane // heads, lane % heads
     group = program % blocks * GROUPS + tl.arange(0, GROUPS)
     real = group < groups
@@ -124,8 +131,7 @@ def _rank(
         run = tl.where(real, group * CENTRES + i, -1)
         queries += (load_rows(means, sample, head, run, DIM, WIDTH),)  # type: ignore
         offsets += (tl.load(normalisers + item * CENTRES + i, real, 0.0),)  # type: ignore
-    target = out[0] + sample.to(tl.int64) * out[1] + head.to(tl.int64) * out[2]
-    target += group.to(tl.int64)[:, None] * out[3]
+    target = out + (item - first_lane * groups)[:, None] * stride
     if thresholds is not None:
         threshold = tl.load(thresholds + item, real, other=0)
 
@@ -154,22 +160,24 @@ def _rank(
             tl.store(target + word[None, :], words, real[:, None])
 
 
-@triton.jit(do_not_specialize=["heads", "groups", "count"])
+@triton.jit(do_not_specialize=["first_lane", "heads", "groups", "count"])
 def _threshold(
     ranks: tl.tensor,
     keep: tl.tuple,
     thresholds: tl.tensor,
+    first_lane: tl.tensor,
     heads: tl.tensor,
     groups: tl.tensor,
     count: tl.tensor,
 ) -> None:
     """The rank that a share `keep` of the sampled keys reach, found one bit at a time."""
-    item = tl.program_id(0)
+    program = tl.program_id(0)
+    item = first_lane * groups + program
     lane, group = item // groups, item % groups
     share = tl.load(keep[0] + lane // heads * keep[1] + lane % heads * keep[2] + group * keep[3])
     wanted = tl.maximum((share * count + 0.5).to(tl.int32), 1)
     slot = tl.arange(0, _SAMPLE)
-    values = tl.where(slot < count, tl.load(ranks + item.to(tl.int64) * _SAMPLE + slot), -1)
+    values = tl.where(slot < count, tl.load(ranks + program.to(tl.int64) * _SAMPLE + slot), -1)
     threshold, bit = tl.zeros([], tl.int32), tl.full([], 1 << 30, tl.int32)
     while bit > 0:
         reached = tl.sum((values >= (threshold | bit)).to(tl.int32))
@@ -180,6 +188,12 @@ def _threshold(
     tl.store(thresholds + item, tl.where(share >= 1, 0, threshold))
 
 
+@triton.jit(do_not_specialize=["count"])
+def _take(order: tl.tensor, positions: tl.tensor, rows: tl.tensor, count: tl.tensor) -> None:
+    slot = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(rows + slot, tl.load(order + tl.load(positions + slot, slot < count, 0)), slot < count)
+
+
 def _launching(means: Tensor) -> tuple[_Tiles, tuple[int, ...], dict[str, int]]:
     dim = means.shape[-1]
     tiles = _tiles(means.device, padded(dim))
@@ -187,38 +201,35 @@ def _launching(means: Tensor) -> tuple[_Tiles, tuple[int, ...], dict[str, int]]:
     return tiles, (dim, padded(dim), tiles.groups, tiles.keys), options
 
 
+def _span(blocks: int, keys: int, tile: int, multiprocessors: int) -> int:
+    return tile * tiles_per_program(blocks, triton.cdiv(keys, tile), multiprocessors)
+
+
 def aim(
     q: Tensor, query_order: Tensor, k: Tensor, rows: Tensor, positions: Tensor, keep: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The fields of `ops.selection.Criteria`, from the sampled `rows` of k."""
     batch, heads, groups = keep.shape
-    k, count, runs = aligned(k), rows.shape[0], groups * kernels.CENTRES
-    found = []
-    for part in head_slices(heads, batch * groups * kernels.SAMPLE * 4, _RANK_BYTES):
-        some = part.stop - part.start
-        means, sizes = centres(aligned(q[:, :, part]), query_order)
-        tiles, shape, options = _launching(means)
-        some_means, some_k = strided(means), strided(k[:, :, part])
-        normalisers = torch.empty_like(sizes)
-        _normalise[(batch * some * triton.cdiv(runs, 64),)](
-            some_means, sizes, some_k, rows, normalisers, some, runs, count,
-            *shape[:2], tiles.keys, num_stages=tiles.stages,
+    lanes, count, runs = batch * heads, rows.shape[0], groups * kernels.CENTRES
+    k, (means, sizes) = aligned(k), centres(aligned(q), query_order)
+    tiles, shape, options = _launching(means)
+    normalisers, thresholds = torch.empty_like(sizes), rows.new_empty(batch, heads, groups)
+    launch(
+        _normalise, lanes * triton.cdiv(runs, 64), strided(means), sizes, strided(k), rows,
+        normalisers, heads, runs, count, *shape[:2], tiles.keys, num_stages=tiles.stages,
+    )  # fmt: skip
+    parts = head_slices(lanes, groups * kernels.SAMPLE * 4, _RANK_BYTES)
+    ranks = rows.new_empty(triton.cdiv(lanes, len(parts)), groups, kernels.SAMPLE)
+    for part in parts:
+        some, counts = part.stop - part.start, (part.start, heads, groups, count)
+        blocks = some * triton.cdiv(groups, tiles.groups)
+        span = _span(blocks, count, tiles.keys, card(q.device).multiprocessors)
+        launch(
+            _rank, blocks * triton.cdiv(count, span), strided(means), normalisers, strided(k), rows,
+            positions, None, ranks, kernels.SAMPLE, *counts, span, *shape, **options,
         )  # fmt: skip
-        ranks = rows.new_empty(batch, some, groups, kernels.SAMPLE)
-        thresholds = rows.new_empty(batch, some, groups)
-        span = _KEYS_PER_PROGRAM // 4
-        _rank[(batch * some * triton.cdiv(groups, tiles.groups) * triton.cdiv(count, span),)](
-            some_means, normalisers, some_k, rows, positions, None, strided(ranks),
-            some, groups, count, span, *shape, **options,
-        )  # fmt: skip
-        _threshold[(batch * some * groups,)](
-            ranks, strided(keep[:, part]), thresholds, some, groups, count, num_warps=1
-        )
-        found.append((means, normalisers, thresholds))
-    if len(found) == 1:
-        return found[0]
-    of_means, of_normalisers, of_thresholds = zip(*found, strict=True)
-    return torch.cat(of_means, 2), torch.cat(of_normalisers, 1), torch.cat(of_thresholds, 1)
+        launch(_threshold, some * groups, ranks, strided(keep), thresholds, *counts, num_warps=1)
+    return means, normalisers, thresholds
 
 
 def mark(
@@ -230,19 +241,44 @@ def mark(
     backend: str,
 ) -> Tensor:
     """The selection among the first `keys` of `key_order`."""
-    means, normalisers, thresholds = criteria
+    k, (means, normalisers, thresholds) = aligned(k), criteria
     batch, heads, groups = thresholds.shape
-    selection = key_order.new_empty(batch, heads, groups, key_order.shape[0] // 32)
-    selection[..., keys // 32 :] = 0
-    if backend == "hopper" and positions is None:
-        from foveate.kernels.hopper import launch
+    size = batch, heads, groups, key_order.shape[0] // 32
+    on_hopper = backend == "hopper" and positions is None
+    # That kernel writes whole groups of keys, and this one may stop short of the last words.
+    written = on_hopper and key_order.shape[0] - keys < kernels.GROUP
+    selection = key_order.new_empty(size) if written else zeros(key_order, *size)
+    if on_hopper:
+        from foveate.kernels.hopper import launch as hopper
 
-        launch.mark(means, normalisers, aligned(k), key_order, keys, thresholds, selection)
+        hopper.mark(means, normalisers, k, key_order, keys, thresholds, selection)
         return selection
     tiles, shape, options = _launching(means)
-    span = _KEYS_PER_PROGRAM if keys > 8 * _KEYS_PER_PROGRAM else _KEYS_PER_PROGRAM // 4
-    _rank[(batch * heads * triton.cdiv(groups, tiles.groups) * triton.cdiv(keys, span),)](
-        strided(means), normalisers, strided(aligned(k)), key_order, positions, thresholds,
-        strided(selection), heads, groups, keys, span, *shape, **options,
+    blocks = batch * heads * triton.cdiv(groups, tiles.groups)
+    span = _span(blocks, keys, tiles.keys, card(k.device).multiprocessors)
+    launch(
+        _rank, blocks * triton.cdiv(keys, span), strided(means), normalisers, strided(k), key_order,
+        positions, thresholds, selection, size[3], 0, heads, groups, keys, span, *shape, **options,
     )  # fmt: skip
     return selection
+
+
+def select(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+    """`aim` at the keys that lie at `positions` of their order, and then `mark`."""
+    return _select(aligned(q), aligned(k), *rest)[0]
+
+
+@replayed
+def _select(
+    q: Tensor,
+    k: Tensor,
+    query_order: Tensor,
+    key_order: Tensor,
+    positions: Tensor,
+    keep: Tensor,
+    keys: int,
+    backend: str,
+) -> tuple[Tensor]:
+    rows, count = torch.empty_like(positions), positions.shape[0]
+    launch(_take, triton.cdiv(count, 256), key_order, positions, rows, count)
+    return (mark(aim(q, query_order, k, rows, positions, keep), k, key_order, keys, None, backend),)

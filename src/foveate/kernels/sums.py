@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate import kernels
+from foveate.kernels.replay import launch
 from foveate.kernels.rows import (
     CUBE,
     LOG2E,
@@ -26,6 +27,7 @@ from foveate.kernels.rows import (
     row_starts,
     store_rows,
     strided,
+    zeros,
 )
 from foveate.kernels.work import Call, Work
 
@@ -33,7 +35,7 @@ from foveate.kernels.work import Call, Work
 # errs 1.8 times as much as PyTorch's. Shared keys always take them all, and are cheap to copy.
 _KEY_ADDITIONS = 640
 _SHARED_ADDITIONS = 128
-_ROWS = tl.constexpr(32)
+_ROWS, _BLOCKS = tl.constexpr(32), tl.constexpr(1024)
 
 
 class Upstream(NamedTuple):
@@ -121,71 +123,100 @@ def _row_terms(
         tl.store(bound + 2 * blocks, tl.sum(p * largest))
 
 
-def start(work: Work, upstream: Upstream, longest_value: Tensor | None, additions: int) -> Sums:
+@triton.jit(do_not_specialize=["heads", "blocks", "value_blocks"])
+def _exponents(
+    bounds: tl.tensor, longest: tl.tensor, exponents: tl.tensor,
+    heads: tl.tensor, blocks: tl.tensor, value_blocks: tl.tensor,
+) -> None:  # fmt: skip
+    lane, slots = tl.program_id(0).to(tl.int64), tl.arange(0, _BLOCKS)
+    by_value, by_delta, dv_bound, length = 0.0, 0.0, 0.0, 0.0
+    for start in range(0, blocks, _BLOCKS):
+        bound, real = bounds + lane * 3 * blocks + start + slots, start + slots < blocks
+        by_value += tl.sum(tl.load(bound, real, other=0.0))
+        by_delta += tl.sum(tl.load(bound + blocks, real, other=0.0))
+        dv_bound += tl.sum(tl.load(bound + 2 * blocks, real, other=0.0))
+    for start in range(0, value_blocks, _BLOCKS):
+        at = (lane // heads * value_blocks + start + slots) * heads + lane % heads
+        lengths = tl.load(longest + at, start + slots < value_blocks, other=0.0)
+        length = tl.maximum(length, tl.max(lengths))
+    side = tl.arange(0, 2)
+    both = tl.where(side == 0, by_delta + by_value * length, dv_bound)
+    # Rounding can at worst double a sum, and float16 ends just below 2^16.
+    exponent = tl.floor(14 - tl.log2(tl.maximum(both, 1e-37)))
+    tl.store(exponents + 2 * lane + side, tl.clamp(exponent, -100.0, 100.0))
+
+
+def start(work: Work, upstream: Upstream, additions: int) -> Sums:
     """Zeroed sums, each row of which may be added to `additions` times.
 
-    `longest_value` `[batch, cubes, heads]` is needed for float16 sums, and is None otherwise.
+    Sums in float16 need `Shared.longest`.
     """
-    call = work.call
+    call, longest = work.call, work.shared.longest
     batch, tokens, heads, dim = call.k.shape
     length = call.query_order.shape[0]
     blocks = length // _ROWS.value
     terms = upstream.lse.new_empty(batch, heads, 2, length)
-    bounds = None if longest_value is None else terms.new_empty(batch, heads, 3, blocks)
-    _row_terms[(batch * blocks * heads,)](
-        strided(call.q), *map(strided, upstream), call.query_order, terms, bounds, heads, length,
-        dim, padded(dim),
+    bounds = None if longest is None else terms.new_empty(batch, heads, 3, blocks)
+    launch(
+        _row_terms, batch * blocks * heads, strided(call.q), *map(strided, upstream),
+        call.query_order, terms, bounds, heads, length, dim, padded(dim), num_warps=8,
     )  # fmt: skip
-    if bounds is None or longest_value is None:
-        exponents = terms.new_zeros(batch, heads, 2)
+    if longest is None:
+        exponents = zeros(terms, batch, heads, 2)
     else:
-        if call.text_mask is not None:
-            text = work.shared.v[:, work.shared.pooled :].float().norm(dim=-1)
-            longest_value = torch.cat([longest_value, text], 1)
-        by_value, by_delta, dv_bound = bounds.sum(3).unbind(2)
-        dk_bound = torch.addcmul(by_delta, by_value, longest_value.amax(1))
-        # Rounding can at worst double a sum, and float16 ends just below 2^16.
-        exponents = (14 - torch.stack([dk_bound, dv_bound], 2).log2()).floor().clamp(-100, 100)
+        exponents, sizes = terms.new_empty(batch, heads, 2), (heads, blocks, longest.shape[1])
+        launch(_exponents, batch * heads, bounds, longest, exponents, *sizes)
 
-    def zeros(rows: int, most: int) -> Tensor:
+    def empty_sums(rows: int, most: int) -> Tensor:
         shape = (batch, heads, _copies(call.k.dtype, additions, most), rows, 2 * dim)
-        return call.k.new_zeros(shape, dtype=sum_dtype(call.k.dtype))
+        return zeros(terms, *shape, dtype=sum_dtype(call.k.dtype))
 
-    shared = zeros(work.shared.k.shape[1], _SHARED_ADDITIONS)
-    return Sums(terms, exponents, zeros(tokens, _KEY_ADDITIONS), shared)
+    shared = empty_sums(work.shared.k.shape[1], _SHARED_ADDITIONS)
+    return Sums(terms, exponents, empty_sums(tokens, _KEY_ADDITIONS), shared)
 
 
-@triton.jit(do_not_specialize=["heads", "cubes", "copies", "tokens", "shared_keys"])
-def _finish(
-    sums: tl.tensor,
-    shared: tl.tensor,
-    exponents: tl.tensor,
-    order: tl.tensor,
-    dk: tl.tuple,
-    dv: tl.tuple,
-    heads: tl.tensor,
-    cubes: tl.tensor,
-    copies: tl.tensor,
-    tokens: tl.tensor,
-    shared_keys: tl.tensor,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    program = tl.program_id(0)
-    head, cube, sample = program % heads, program // heads % cubes, program // heads // cubes
-    lane = (sample * heads + head).to(tl.int64)
-    rows = tl.load(order + cube * CUBE + tl.arange(0, CUBE))
+@triton.jit
+def _added(
+    sums: tl.tensor, lane: tl.tensor, copies: tl.tensor, length: tl.tensor, rows: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`rows` of a lane's sums, over all copies. Negative rows give zeros."""
     columns = tl.arange(0, WIDTH)[None, :]
     real = (rows[:, None] >= 0) & (columns < DIM)
+    total = tl.zeros([rows.shape[0], WIDTH], tl.float32)
+    for copy in range(copies):
+        row = (lane * copies + copy) * length + rows[:, None]
+        total += tl.load(sums + 2 * row * DIM + columns, real, 0.0).to(tl.float32)
+    return total
+
+
+_COUNTS = ["heads", "blocks", "cubes", "copies", "tokens", "shared_copies", "shared_keys", "pooled"]
+
+
+@triton.jit(do_not_specialize=[*_COUNTS, "text_start"])
+def _finish(
+    sums: tl.tensor, shared: tl.tensor, exponents: tl.tensor, order: tl.tensor,
+    dk: tl.tuple, dv: tl.tuple,
+    heads: tl.tensor, blocks: tl.tensor, cubes: tl.tensor, copies: tl.tensor, tokens: tl.tensor,
+    shared_copies: tl.tensor, shared_keys: tl.tensor, pooled: tl.tensor, text_start: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    head, block, sample = program % heads, program // heads % blocks, program // heads // blocks
+    lane, slots = (sample * heads + head).to(tl.int64), tl.arange(0, CUBE)
     for side in tl.static_range(2):
-        total = tl.zeros([CUBE, WIDTH], tl.float32)
-        for copy in range(copies):
-            row = (lane * copies + copy) * tokens + rows[:, None]
-            total += tl.load(sums + (2 * row + side) * DIM + columns, real, 0.0).to(tl.float32)
-        if shared is not None:
-            mean = lane * shared_keys + cube
-            d_mean = tl.load(shared + (2 * mean + side) * DIM + columns, columns < DIM, 0.0)
+        of_shared = shared + side * DIM
+        if block < cubes:
+            rows = tl.load(order + block * CUBE + slots)
+            mean = tl.where(block < pooled, block, -1) + tl.arange(0, 1)
+            d_mean = _added(of_shared, lane, shared_copies, shared_keys, mean, DIM, WIDTH)
+            total = _added(sums + side * DIM, lane, copies, tokens, rows, DIM, WIDTH)
             total += d_mean / tl.maximum(tl.sum((rows >= 0).to(tl.float32)), 1.0)
+        else:
+            key = pooled + (block - cubes) * CUBE + slots
+            key = tl.where(key < shared_keys, key, -1)
+            rows = tl.where(key >= 0, text_start + key - pooled, -1)
+            total = _added(of_shared, lane, shared_copies, shared_keys, key, DIM, WIDTH)
         total *= tl.exp2(-tl.load(exponents + 2 * lane + side))
         if side == 0:
             store_rows(dk, sample, head, rows, total * DIM**-0.5, DIM)
@@ -195,17 +226,12 @@ def _finish(
 
 def finish(work: Work, sums: Sums, dk: Tensor, dv: Tensor) -> None:
     """Write dK and dV: add the copies and each key's share of its cube's mean, and unscale."""
-    call = work.call
+    call, pooled = work.call, work.shared.pooled
     batch, tokens, heads, dim = call.k.shape
     cubes = call.key_order.shape[0] // kernels.CUBE
-    shared = sums.shared.sum(2, dtype=torch.float32)
-    _finish[(batch * cubes * heads,)](
-        sums.keys, shared if call.tail else None, sums.exponents, call.key_order,
-        strided(dk), strided(dv), heads, cubes, sums.keys.shape[2], tokens, shared.shape[2],
-        dim, padded(dim),
+    blocks = cubes + triton.cdiv(sums.shared.shape[3] - pooled, kernels.CUBE)
+    launch(
+        _finish, batch * blocks * heads, sums.keys, sums.shared, sums.exponents, call.key_order,
+        strided(dk), strided(dv), heads, blocks, cubes, sums.keys.shape[2], tokens,
+        *sums.shared.shape[2:4], pooled, call.text_start, dim, padded(dim), num_warps=8,
     )  # fmt: skip
-    if call.text_mask is not None:
-        text = shared[:, :, work.shared.pooled :].unflatten(3, (2, dim))
-        text = (text * (-sums.exponents).exp2()[:, :, None, :, None]).transpose(1, 2)
-        dk.narrow(1, call.text_start, text.shape[1]).copy_(text[:, :, :, 0] * dim**-0.5)
-        dv.narrow(1, call.text_start, text.shape[1]).copy_(text[:, :, :, 1])

@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.kernels import CUBE
-from foveate.kernels.pool import pool
+from foveate.kernels.int8 import rounded
+from foveate.kernels.pool import Shared, pool
+from foveate.kernels.replay import launch
 from foveate.kernels.rows import count_bits
+
+_LANES, _GROUPS = tl.constexpr(16), tl.constexpr(256)
 
 
 class Call(NamedTuple):
@@ -26,26 +29,22 @@ class Call(NamedTuple):
     tail: bool
 
 
-class Shared(NamedTuple):
-    """Keys that every group attends: the `pooled` means of the tail's cubes, then the text.
-
-    k and v are `[batch, keys, heads, d]`. `weights` `[batch, keys]` says how many tokens each
-    stands for; a kernel subtracts from a cube's weight the keys that the group selected in it.
-    """
-
-    k: Tensor
-    v: Tensor
-    weights: Tensor
-    pooled: int
-
-
 class Work(NamedTuple):
-    """An item is one group of one head. `counts` gives its keys, `schedule` the order of work."""
+    """An item is one group of one head, and a lane is one head of one sample.
+
+    Attributes:
+        counts: of each item's keys.
+        schedule: the order in which the items are taken.
+        tickets: a zero, with which a kernel counts the items that it has taken.
+        steps: if k and the shared keys are int8, the value of one step in each lane.
+    """
 
     call: Call
     shared: Shared
     counts: Tensor
     schedule: Tensor
+    tickets: Tensor
+    steps: Tensor | None
 
 
 @triton.jit(do_not_specialize=["words"])
@@ -58,46 +57,61 @@ def _count(selection: tl.tensor, counts: tl.tensor, words: tl.tensor) -> None:
     tl.store(counts + item, tl.sum(total))
 
 
-def count_selected(selection: Tensor) -> Tensor:
-    """`[batch, heads, groups]`, the keys that each group selected."""
-    counts = selection.new_empty(selection.shape[:3])
-    _count[(counts.numel(),)](selection, counts, selection.shape[3])
-    return counts
+@triton.jit
+def _survey(counts: tl.tensor, lanes: tl.tensor, groups: tl.tensor) -> tl.tuple:
+    """For each of `lanes`, an item's mean count, and how many items have over twice that."""
+    rows = counts + lanes[:, None] * groups
+    total, long = tl.zeros(lanes.shape, tl.int64), tl.zeros(lanes.shape, tl.int32)
+    for start in range(0, groups, _GROUPS):
+        group = start + tl.arange(0, _GROUPS)[None, :]
+        total += tl.sum(tl.load(rows + group, group < groups, other=0).to(tl.int64), 1)
+    usual = (total // groups).to(tl.int32)
+    for start in range(0, groups, _GROUPS):
+        group = start + tl.arange(0, _GROUPS)[None, :]
+        count = tl.load(rows + group, group < groups, other=0)
+        long += tl.sum((count > 2 * usual[:, None]).to(tl.int32), 1)
+    return usual, long
 
 
-def _longest_first(counts: Tensor) -> Tensor:
-    # Long items go first, so that none is left to finish alone. A head's items stay together,
-    # unless they stand far out as text queries do, so that its keys stay in L2.
-    usual = counts.sum(2, keepdim=True, dtype=torch.float32) / counts.shape[2]
-    cost = torch.where(counts > 2 * usual, counts, usual)
-    return cost.flatten().argsort(descending=True, stable=True)
+@triton.jit(do_not_specialize=["lanes", "groups"])
+def _schedule(
+    counts: tl.tensor, schedule: tl.tensor, tickets: tl.tensor, lanes: tl.tensor, groups: tl.tensor
+) -> None:
+    """Long items go first, so that none is left to finish alone.
+
+    Those that stand far out, as text queries do, lead. Otherwise a lane's items stay together, so
+    that its keys stay in L2.
+    """
+    lane = tl.program_id(0)
+    tl.store(tickets, 0, lane == 0)
+    own = tl.sum(_survey(counts, lane + tl.arange(0, 1), groups)[0])
+    next_long, next_usual = 0, 0
+    for first in range(0, lanes, _LANES):
+        other = first + tl.arange(0, _LANES)
+        usual, long = _survey(counts, tl.minimum(other, lanes - 1), groups)
+        ahead = (usual > own) | ((usual == own) & (other < lane))
+        next_long += tl.sum(tl.where(ahead & (other < lanes), long, 0))
+        next_usual += tl.sum(tl.where(other < lanes, tl.where(ahead, groups, long), 0))
+    for start in range(0, groups, _GROUPS):
+        index = tl.arange(0, _GROUPS)
+        item, real = lane * groups + start + index, start + index < groups
+        stands_out = (tl.load(counts + item, real, other=0) > 2 * own).to(tl.int32)
+        before = tl.cumsum(stands_out) - stands_out
+        place = tl.where(stands_out > 0, next_long + before, next_usual + index - before)
+        tl.store(schedule + place, item, real)
+        next_long += tl.sum(stands_out)
+        next_usual += _GROUPS - tl.sum(stands_out)
 
 
-def _shared(call: Call, longest_value: Tensor | None) -> Shared:
-    batch = call.k.shape[0]
-    parts = []
-    if call.tail or longest_value is not None:
-        mean_v, sizes = pool(call.v, call.key_order, longest_value)
-    if call.tail:
-        parts.append((pool(call.k, call.key_order)[0], mean_v, sizes.expand(batch, -1)))
-    if (mask := call.text_mask) is not None:
-        text_k, text_v = (
-            x.narrow(1, call.text_start, mask.shape[1]).masked_fill(~mask[:, :, None, None], 0)
-            for x in (call.k, call.v)
-        )
-        parts.append((text_k, text_v, mask.float()))
-    if not parts:
-        parts.append((call.k[:, :0], call.v[:, :0], call.k.new_empty(batch, 0).float()))
-    k, v, weights = (
-        (torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]).contiguous()
-        for pieces in zip(*parts, strict=True)
-    )
-    return Shared(k, v, weights, call.key_order.shape[0] // CUBE if call.tail else 0)
-
-
-def prepare(call: Call, longest_value: Tensor | None = None) -> Work:
-    """`longest_value` `[batch, cubes, heads]`, if given, receives each cube's largest norm in v."""
-    call = call._replace(selection=call.selection.contiguous())
-    shared = _shared(call, longest_value)
-    counts = count_selected(call.selection)
-    return Work(call, shared, counts, _longest_first(counts))
+def prepare(call: Call, with_longest: bool = False, int8: bool = False) -> Work:
+    """`with_longest` asks for `Shared.longest`, and `int8` rounds the keys."""
+    shared, steps = pool(call.k, call.v, *call[5:], with_longest, int8), None
+    if int8:
+        k, shared_k, steps = rounded(call.k, shared)
+        call, shared = call._replace(k=k), shared._replace(k=shared_k)
+    batch, heads, groups, words = call.selection.shape
+    counts, tickets = call.selection.new_empty(batch, heads, groups), call.selection.new_empty(1)
+    schedule = counts.new_empty(counts.numel(), dtype=torch.int64)
+    launch(_count, counts.numel(), call.selection, counts, words)
+    launch(_schedule, batch * heads, counts, schedule, tickets, batch * heads, groups)
+    return Work(call, shared, counts, schedule, tickets, steps)

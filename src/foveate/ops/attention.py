@@ -10,7 +10,8 @@ from foveate.ops.backends import check_backend
 from foveate.ops.dense import dense_attention
 from foveate.ops.order import Grid, key_mask, layout_of
 from foveate.ops.selection import keep_for_mass, select
-from foveate.ops.sparse import attend
+from foveate.ops.sparse import attend, attend_in_int8, wants_gradients
+from foveate.ops.tracing import is_traced
 
 DEFAULT_KEEP = 0.1
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -29,6 +30,7 @@ def attention(
     text_first: bool = False,
     text_mask: Tensor | None = None,
     backend: str = "auto",
+    int8: bool = False,
 ) -> Tensor:
     """Self-attention over a video, exact on each query group's critical keys.
 
@@ -44,6 +46,8 @@ def attention(
         text_first: the text comes before the video, not after it.
         text_mask: bool `[batch, text_tokens]`, false for text keys that are padding.
         backend: "auto", "reference", "triton" or "hopper".
+        int8: multiply q and k in eight bits, which is faster and adds an error of about 1%. It has
+            no backward pass.
 
     Returns:
         A tensor shaped like `q`.
@@ -56,6 +60,9 @@ def attention(
     check_budget(keep, mass)
     check_flag("tail", tail)
     check_backend(backend)
+    check_flag("int8", int8)
+    if int8 and wants_gradients(q, k, v):
+        raise ValueError("int8 has no backward pass; call it under torch.no_grad()")
     if q.numel() == 0:
         return q + k + v
 
@@ -63,24 +70,30 @@ def attention(
     video = q.shape[1] - text_tokens
     if text_tokens == 0:
         text_mask = None
-    if backend == "auto" and (keep == 1 or mass == 1):
+    if backend == "auto" and not int8 and (keep == 1 or mass == 1):
         return dense_attention(q, k, v, key_mask(text_mask, 0 if text_first else video, q.shape[1]))
     if text_tokens > 0 and text_mask is None:
         text_mask = q.new_ones(q.shape[0], text_tokens, dtype=torch.bool)
 
     layout = layout_of(grid, q.device, text_mask, text_first)
-    # A product, unlike torch.full, lets a compiled caller change the number without recompiling.
-    one = q.new_ones(1, 1, dtype=torch.float32)
     if mass is not None:
-        shares = keep_for_mass(q.detach(), k.detach(), layout.keys, video, one * mass)
+        held = _share(q, mass)[0]
+        shares = keep_for_mass(q.detach(), k.detach(), layout.keys, video, held)[:, :, None]
     else:
-        shares = one * (DEFAULT_KEEP if keep is None else keep)
-    shares = shares[:, :, None]
+        shares = _share(q, DEFAULT_KEEP if keep is None else keep)
     if text_tokens > 0:
         position = torch.arange(0, layout.queries.shape[0], GROUP, device=q.device)
         shares = torch.where(position < video, shares, 1.0)
     selection = select(q, k, layout, shares, backend)
+    if int8:
+        return attend_in_int8(q, k, v, selection, layout, tail, backend)
     return attend(q, k, v, selection, layout, tail, backend).out
+
+
+def _share(q: Tensor, share: float) -> Tensor:
+    if is_traced():  # a product, unlike a fill, lets the number change without a recompilation
+        return q.new_ones(1, 1, 1, dtype=torch.float32) * share
+    return q.new_full((1, 1, 1), float(share), dtype=torch.float32)
 
 
 def autocast_inputs(*tensors: Tensor) -> list[Tensor]:

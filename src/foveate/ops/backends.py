@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 import warnings
+from typing import Any
 
 import torch
 
@@ -14,6 +15,12 @@ LARGEST_HEAD = 256
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+
+
+@functools.cache
+def kernel_module(name: str) -> Any:
+    """One of `foveate.kernels`, which need Triton and so are imported at their first use."""
+    return importlib.import_module(f"foveate.kernels.{name}")
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The nested token order, and where video and text tokens lie in a sequence."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveate.devices import resident
 from foveate.kernels import GROUP
+from foveate.ops.tracing import is_traced
 
 Grid = tuple[int, int, int]
 
@@ -86,8 +87,10 @@ def spread(count: int, among: int, device: torch.device, turn: int = 0) -> Tenso
     return edges[:-1] + (mixed * mixed >> 24) % edges.diff()
 
 
-spread_once = functools.lru_cache(maxsize=256)(torch.inference_mode(False)(spread))
-"""`spread`, for a result that is asked for often and is never changed."""
+@resident
+def spread_once(count: int, among: int, turn: int = 0) -> Tensor:
+    """`spread` as int32, for a result that is asked for often."""
+    return spread(count, among, torch.device("cpu"), turn).int()
 
 
 def spread_rows(video: Tensor, count: int, turn: int) -> Tensor:
@@ -95,20 +98,23 @@ def spread_rows(video: Tensor, count: int, turn: int) -> Tensor:
     return video[:, spread(count, video.shape[1], video.device, turn)]
 
 
-@functools.lru_cache(maxsize=64)
-def _cached_order(grid: Grid, stretch: float, start: int, device: torch.device) -> Tensor:
-    return whole_groups(cube_order(grid, stretch) + start).to(device)
+@resident
+def _order(grid: Grid, stretch: float, start: int, text: int) -> Tensor:
+    text_rows = torch.arange(text, device="cpu") + (0 if start else math.prod(grid))
+    return torch.cat([whole_groups(cube_order(grid, stretch) + start), whole_groups(text_rows)])
 
 
 @torch.library.custom_op("foveate::video_order", mutates_args=())
-def video_order(grid: Sequence[int], stretch: float, start: int, device: torch.device) -> Tensor:
-    """The order of a video whose tokens begin at row `start`."""
-    return _cached_order(tuple(grid), stretch, start, device).clone()
+def video_order(
+    device: torch.device, grid: Sequence[int], stretch: float, start: int, text: int
+) -> Tensor:
+    """The order of a video whose tokens begin at row `start`, and then of `text` other rows."""
+    return _order(device, tuple(grid), stretch, start, text).clone()
 
 
 @video_order.register_fake
-def _(grid: Sequence[int], stretch: float, start: int, device: torch.device) -> Tensor:
-    groups = (math.prod(grid) + GROUP - 1) // GROUP
+def _(device: torch.device, grid: Sequence[int], stretch: float, start: int, text: int) -> Tensor:
+    groups = (math.prod(grid) + GROUP - 1) // GROUP + (text + GROUP - 1) // GROUP
     return torch.empty(groups * GROUP, dtype=torch.int32, device=device)
 
 
@@ -120,11 +126,12 @@ def layout_of(
     stretch: float = 1.0,
 ) -> Layout:
     """The layout of self-attention over a video and its text. Text queries get the last groups."""
+    order = video_order if is_traced() else _order
+    text = 0 if text_mask is None else text_mask.shape[1]
+    video = order(device, grid, stretch, text if text_first else 0, 0)
     if text_mask is None:
-        order = video_order(grid, stretch, 0, device)
-        return Layout(order, order)
-    text = text_mask.shape[1]
-    order = video_order(grid, stretch, text if text_first else 0, device)
+        return Layout(video, video)
     start = 0 if text_first else grid[0] * grid[1] * grid[2]
-    text_rows = whole_groups(torch.arange(start, start + text, device=device))
-    return Layout(torch.cat([order, text_rows]), order, text_mask, start)
+    return Layout(
+        order(device, grid, stretch, text if text_first else 0, text), video, text_mask, start
+    )

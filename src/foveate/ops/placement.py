@@ -98,7 +98,7 @@ class Placement:
     def probed_rows(self, x: Tensor) -> Tensor:
         """The rows of q, or of an output, on which errors are measured."""
         video = self.layout.video(x)
-        return video.index_select(1, spread_once(PROBED_QUERIES, video.shape[1], x.device))
+        return video.index_select(1, spread_once(x.device, PROBED_QUERIES, video.shape[1]))
 
     def probe(self, inputs: Triple, backend: str) -> Tensor:
         """Exact attention of the `probed_rows`."""

@@ -8,26 +8,29 @@ from foveate.ops.dense import attention_of_few
 from foveate.ops.order import Layout, key_mask, spread_once
 from foveate.ops.placement import View
 from foveate.ops.reference import wide
-from foveate.ops.sparse import attend
+from foveate.ops.sparse import attend, attend_in_int8
 
 _GROUPS = 8
 
 
 def sampled_groups(layout: Layout, turn: int, count: int = _GROUPS) -> tuple[Tensor, Tensor]:
     """A few of the video's groups, other ones at each `turn`, and their rows `[groups, GROUP]`."""
-    groups = spread_once(count, layout.keys.shape[0] // GROUP, layout.keys.device, turn)
+    groups = spread_once(layout.keys.device, count, layout.keys.shape[0] // GROUP, turn)
     return groups, layout.queries.view(-1, GROUP)[groups]
 
 
-def try_selections(view: View, rows: Tensor, selections: Tensor, tail: bool) -> Tensor:
+def try_selections(
+    view: View, rows: Tensor, selections: Tensor, tail: bool, int8: bool = False
+) -> Tensor:
     """`[1 + selections, batch, rows, heads, d]`: the exact output, then each selection's error.
 
-    `selections` is `[batch, heads, selections, groups, words]`. Rows of padding are zero.
+    `selections` is `[batch, heads, selections, groups, words]`. Rows of padding are zero. With
+    `int8`, what eight bits change in each selection's output follows.
     """
     q, k, v, layout, selector, _ = view
     rows = rows.flatten()
     sampled, mask = (
-        q[:, rows.clamp(min=0)],
+        q.index_select(1, rows.clamp(min=0)),
         key_mask(layout.text_mask, layout.text_start, k.shape[1]),
     )
     exact = wide(attention_of_few(sampled, k, v, mask))
@@ -36,9 +39,16 @@ def try_selections(view: View, rows: Tensor, selections: Tensor, tail: bool) -> 
     copies = sampled.repeat(1, selections.shape[2], 1, 1)
     order = torch.arange(copies.shape[1], dtype=torch.int32, device=q.device)
     layout = layout._replace(queries=order)
-    out = attend(copies, k, v, selections.flatten(2, 3), layout, tail, selector.backend).out
-    errors = out.unflatten(1, (selections.shape[2], -1)).movedim(1, 0) - exact
-    return torch.cat([exact[None], errors]) * (rows >= 0)[:, None, None]
+    call = copies, k, v, selections.flatten(2, 3), layout, tail, selector.backend
+
+    def by_selection(x: Tensor) -> Tensor:
+        return x.unflatten(1, (selections.shape[2], -1)).movedim(1, 0)
+
+    out = wide(attend(*call).out)
+    errors = [by_selection(out) - exact]
+    if int8:
+        errors.append(by_selection(attend_in_int8(*call) - out))
+    return torch.cat([exact[None], *errors]) * (rows >= 0)[:, None, None]
 
 
 def probe(view: View, shares: tuple[float, ...], tail: bool, turn: int) -> Tensor:

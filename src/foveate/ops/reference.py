@@ -116,17 +116,37 @@ def _exp_below(logits: Tensor, lse: Tensor) -> Tensor:
     return (logits - lse.masked_fill(lse.isneginf(), 0).unsqueeze(-1)).exp_()
 
 
+def _rounded(x: Tensor, step: Tensor) -> Tensor:
+    return (x / step).round().clamp(-127, 127) * step
+
+
+def _key_steps(k: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The centre and the step of `kernels.int8`, which broadcast over `_Keys.k`."""
+    attended = k.new_zeros(k.shape[:2], dtype=torch.bool)
+    attended[:, layout.keys[layout.keys >= 0]] = True
+    if (mask := layout.text_mask) is not None:
+        attended.narrow(1, layout.text_start, mask.shape[1]).copy_(mask)
+    hidden = ~attended[:, :, None, None]
+    low, high = wide(k).masked_fill(hidden, torch.inf), wide(k).masked_fill(hidden, -torch.inf)
+    low, high = low.amin(1)[:, :, None, None], high.amax(1)[:, :, None, None]
+    return (low + high) / 2, ((high - low).amax(-1, keepdim=True) / 254).clamp(min=1e-10)
+
+
 @without_autocast
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool
+    q: Tensor, k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool, int8: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp and the largest logit of each query."""
     out = q.new_empty(q.shape)
     lse, peak = (wide(q.new_empty(q.shape[:3])) for _ in range(2))
+    if int8:
+        centre, step = _key_steps(k, layout)
+        q = _rounded(wide(q), wide(q).abs().amax(-1, keepdim=True).clamp(min=1e-8) / 127)
     for chunk in _walk(k, v, selection, layout, tail):
         queries = runs_of(q, chunk.order, GROUP)
         states, peaks = [], []
         for keys in chunk.keys.values():
+            keys = keys._replace(k=_rounded(keys.k - centre, step)) if int8 else keys
             logits = keys.logits(queries)
             total = logits.logsumexp(-1)
             states.append(State(_exp_below(logits, total) @ keys.v, total))

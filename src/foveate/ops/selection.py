@@ -9,7 +9,6 @@ pass over all keys yields the selection and no score is stored. Up to `SAMPLE` k
 every key, and the count is exact.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,10 +17,11 @@ import torch
 from torch import Tensor
 
 from foveate.kernels import CENTRES, GROUP, SAMPLE, SCORE_MASK, TIE_MASK, TIE_STEP
-from foveate.ops.backends import resolve
+from foveate.ops.backends import kernel_module, resolve
 from foveate.ops.bits import pack
-from foveate.ops.order import Layout, spread
+from foveate.ops.order import Layout, spread, spread_once
 from foveate.ops.reference import chunks, runs_of, wide, without_autocast
+from foveate.ops.tracing import is_traced
 
 _MASS_GROUPS, _MASS_QUERIES = 16, 256
 
@@ -47,18 +47,16 @@ def select(q: Tensor, k: Tensor, layout: Layout, keep: Tensor, backend: str) -> 
     """
     shape = (q.shape[0], q.shape[2], layout.queries.shape[0] // GROUP)
     count = layout.video(k).shape[1]
-    orders = layout.queries, layout.keys
-    return select_op(q.detach(), k.detach(), *orders, keep.expand(shape), count, backend)
+    rest = layout.queries, layout.keys, keep.expand(shape), count, backend
+    return select_op(q.detach(), k.detach(), *rest) if is_traced(q) else _select(q, k, *rest)
 
 
-@functools.lru_cache(maxsize=64)
 def sampled(keys: int, device: torch.device) -> Tensor:
     """The positions, in the key order, of the keys that set normalisers and thresholds."""
-    return spread(SAMPLE, keys, device).to(torch.int32)
+    return spread_once(device, SAMPLE, keys)
 
 
-@torch.library.custom_op("foveate::select", mutates_args=())
-def select_op(
+def _select(
     q: Tensor,
     k: Tensor,
     query_order: Tensor,
@@ -68,8 +66,16 @@ def select_op(
     backend: str,
 ) -> Tensor:
     positions = sampled(keys, q.device)
-    criteria = aim(q, query_order, k, key_order[positions], positions, keep, backend)
-    return mark(criteria, k, key_order, keys, None, backend)
+    if (backend := _marker(backend, q)) == "reference":
+        q, k = q.detach(), k.detach()
+        criteria = aim(q, query_order, k, key_order[positions], positions, keep, backend)
+        return mark(criteria, k, key_order, keys, None, backend)
+    with torch.cuda.device_of(q):
+        inputs = q, k, query_order, key_order, positions
+        return kernel_module("select").select(*inputs, keep, keys, backend)
+
+
+select_op = torch.library.custom_op("foveate::select", _select, mutates_args=())
 
 
 def _marker(backend: str, x: Tensor) -> str:
@@ -83,10 +89,8 @@ def aim(
 ) -> Criteria:
     """For the groups in `order`, from the `rows` of k that are the keys at `positions`."""
     if _marker(backend, q) != "reference":
-        from foveate.kernels import select as kernels
-
         with torch.cuda.device_of(q):
-            return Criteria(*kernels.aim(q, order, k, rows, positions, keep))
+            return Criteria(*kernel_module("select").aim(q, order, k, rows, positions, keep))
     sample = wide(k[:, rows]).transpose(1, 2)
     wanted = (keep * rows.shape[0]).round().clamp(1, rows.shape[0]).long()
     found = []
@@ -104,10 +108,8 @@ def mark(
 ) -> Tensor:
     """The selection among the first `keys` of `order`, which lie at `positions` or from 0 on."""
     if (backend := _marker(backend, k)) != "reference":
-        from foveate.kernels import select as kernels
-
         with torch.cuda.device_of(k):
-            return kernels.mark(criteria, k, order, keys, positions, backend)
+            return kernel_module("select").mark(criteria, k, order, keys, positions, backend)
     if positions is None:
         positions = torch.arange(keys, dtype=torch.int32, device=k.device)
     found = []

@@ -1,12 +1,12 @@
 """How one layer chooses its keys: by which scores, and for groups of what size."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveate.devices import resident
 from foveate.kernels import GROUP
 from foveate.ops.bits import pack
 from foveate.ops.order import Layout
@@ -17,10 +17,10 @@ GROUPS = (GROUP, 2 * GROUP, 4 * GROUP)
 """The sizes of a group. The kernels pad a smaller one, which costs more than its keys save."""
 
 
-@functools.lru_cache(maxsize=16)
-def _places(span: int, device: torch.device) -> Tensor:
+@resident
+def _places(span: int) -> Tensor:
     # One of every `span` neighbours, and not always the same corner of their cube.
-    place = torch.arange(GROUP, device=device)
+    place = torch.arange(GROUP, device="cpu")
     return place * span + (place + place // 2 + place // 8) % span
 
 
@@ -48,7 +48,7 @@ class Selector(NamedTuple):
         if self.span == 1:
             return order.view(-1, GROUP)
         whole = pad(order, (0, -order.shape[0] % self.group), value=-1)
-        return whole.view(-1, self.group)[:, _places(self.span, order.device)]
+        return whole.view(-1, self.group)[:, _places(order.device, self.span)]
 
     def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:
         """A selection for each `self.group` of the video's queries. `keep` is `[..., heads, 1]`."""
@@ -58,7 +58,8 @@ class Selector(NamedTuple):
         self, q: Tensor, k: Tensor, layout: Layout, groups: Tensor, shares: tuple[float, ...]
     ) -> Tensor:
         """What the kernels' `groups` would select: `[batch, heads, shares, groups, words]`."""
-        rows = self.scoring_rows(layout.keys)[groups // self.span].repeat(len(shares), 1)
+        video = layout.queries[: layout.keys.shape[0]]
+        rows = self.scoring_rows(video)[groups // self.span].repeat(len(shares), 1)
         keep = torch.cat([q.new_full(groups.shape, s, dtype=torch.float32) for s in shares])
         return self._select(q, k, layout, rows, keep).unflatten(2, (len(shares), -1))
 

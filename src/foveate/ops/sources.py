@@ -1,6 +1,6 @@
 """Attention over one set of keys at a time, and the sum of their states."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Source(NamedTuple):
     backend: str
     padded: bool = False
 
-    def _call(self, q: Tensor) -> tuple[object, ...] | None:
+    def _call(self, q: Tensor) -> tuple[Any, ...] | None:
         """The sparse operator's arguments, or None where PyTorch's own kernel will do."""
         selection = self.selection
         if selection is None:

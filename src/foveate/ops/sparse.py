@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from foveate.ops import reference
-from foveate.ops.backends import resolve
+from foveate.ops.backends import kernel_module, resolve
 from foveate.ops.order import Layout
 from foveate.ops.state import State
+from foveate.ops.tracing import is_traced
 
 
 def attend(
@@ -19,11 +20,27 @@ def attend(
     The tail stands in for a cube's unselected keys by the mean key and mean value of the cube,
     counted once for each of them. Gradients flow through both means, and from the log-sum-exp.
     """
-    out, lse, _ = attend_forward(q, k, v, selection, *layout, tail, backend)
+    run: Any = attend_forward
+    if is_traced(q):
+        run = forward_op
+    elif wants_gradients(q, k, v):
+        run = _Attend.apply
+    out, lse, _ = run(q, k, v, selection, *layout, tail, backend)
     return State(out, lse)
 
 
-@torch.library.custom_op("foveate::attend", mutates_args=())
+def wants_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+
+
+def attend_in_int8(
+    q: Tensor, k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool, backend: str
+) -> Tensor:
+    """The output of `attend`, with q and k rounded to eight bits. It has no gradient."""
+    run: Any = forward_op if is_traced(q) else attend_forward
+    return run(q, k, v, selection, *layout, tail, backend, True)[0]
+
+
 def attend_forward(
     q: Tensor,
     k: Tensor,
@@ -35,25 +52,27 @@ def attend_forward(
     text_start: int,
     tail: bool,
     backend: str,
+    int8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The state, and each query's largest logit, by which the backward kernels bound their sums."""
     layout = Layout(query_order, key_order, text_mask, text_start)
     backend = resolve(backend, q.device, q.dtype, q.shape[-1])
     if backend == "reference":
-        return reference.forward(q, k, v, selection, layout, tail)
-    from foveate.kernels import attend as kernels
-
+        return reference.forward(q, k, v, selection, layout, tail, int8)
+    kernels = kernel_module("attend")
     with torch.cuda.device_of(q):
-        return kernels.forward(kernels.Call(q, k, v, selection, *layout, tail), backend)
+        return kernels.forward(kernels.Call(q, k, v, selection, *layout, tail), backend, int8)
 
 
-@attend_forward.register_fake
+forward_op = torch.library.custom_op("foveate::attend", attend_forward, mutates_args=())
+
+
+@forward_op.register_fake
 def empty_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     lse = reference.wide(q.new_empty(q.shape[:3]))
     return q.new_empty(q.shape), lse, torch.empty_like(lse)
 
 
-@torch.library.custom_op("foveate::attend_backward", mutates_args=())
 def attend_backward(
     d_out: Tensor,
     d_lse: Tensor,
@@ -76,14 +95,16 @@ def attend_backward(
     if backend == "reference":
         state = State(out, lse)
         return reference.backward(d_out, d_lse, q, k, v, state, selection, layout, tail)
-    from foveate.kernels import attend as kernels
-
+    kernels = kernel_module("attend")
     call = kernels.Call(q, k, v, selection, *layout, tail)
     with torch.cuda.device_of(q):
         return kernels.backward(call, kernels.Upstream(d_out, d_lse, out, lse, peak), backend)
 
 
-@attend_backward.register_fake
+backward_op = torch.library.custom_op("foveate::attend_backward", attend_backward, mutates_args=())
+
+
+@backward_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = arguments[5:8]
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
@@ -91,12 +112,26 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:7])
-    ctx.settings = inputs[7:]
+    ctx.settings = inputs[7:10]
     ctx.mark_non_differentiable(output[2])
 
 
 def _gradients(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *attend_backward(d_out, d_lse, *ctx.saved_tensors, *ctx.settings), *[None] * 7
+    # A graph of the backward pass gets the operator, which refuses to be differentiated again.
+    run: Any = backward_op if is_traced(d_out) or torch.is_grad_enabled() else attend_backward
+    gradients = run(d_out, d_lse, *ctx.saved_tensors, *ctx.settings)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-attend_forward.register_autograd(_gradients, setup_context=_save)
+forward_op.register_autograd(_gradients, setup_context=_save)
+
+
+class _Attend(torch.autograd.Function):
+    """`forward_op` for eager calls."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        _save(ctx, inputs, outputs := attend_forward(*inputs))
+        return outputs
+
+    backward = staticmethod(_gradients)  # type: ignore[assignment]

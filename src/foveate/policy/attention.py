@@ -6,7 +6,9 @@ of it. Each layer takes the action that begins its cheapest way through the next
 where a way costs its time plus the price of its errors.
 """
 
+import math
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 
@@ -27,6 +29,7 @@ _TRIALS_APART = 0.35  # in `noise.distance`
 _FIRST_DRIFT, _FIRST_FAR = 1.0, 0.25  # until they are measured
 _STORING = 0.02  # the time to store an anchor, over dense attention's
 _HUGE = 1e12
+_TOO_WRONG = "sparse attention would err too much"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Layers:
         sizes: `[layers, heads]`, and `measured` the position of each layer's last measurement.
         alone: the guided error of sparse attention, over the size.
         shared: the same where the other branches take the first one's residual at that step.
+        rounding: the guided squared error that eight bits add, relative to the layer's output.
         drift: what a residual adds to that for a unit of distance from its anchor.
         anchored: the position of the anchor, and `keep` `[layers, heads]` its shares.
         far: `[layers, far groups]`, each one's part of the output.
@@ -48,6 +52,7 @@ class Layers:
     measured: Array
     alone: Array
     shared: Array
+    rounding: Array
     drift: Array
     anchored: Array
     keep: Array
@@ -60,8 +65,9 @@ class Layers:
         def each(value: float, *shape: int) -> Array:
             return np.full((layers, *shape), value, dtype=float)
 
-        first = each(_HUGE, heads), each(np.nan), each(1.0), each(0.0), each(_FIRST_DRIFT)
-        return cls(*first, each(np.nan), each(1.0, heads), each(0, 0), each(0, 0), each(_FIRST_FAR))
+        first = each(_HUGE, heads), each(np.nan), each(1.0), each(0.0), each(_HUGE)
+        anchors = each(_FIRST_DRIFT), each(np.nan), each(1.0, heads)
+        return cls(*first, *anchors, each(0, 0), each(0, 0), each(_FIRST_FAR))
 
     def squares(self, keep: Array) -> Array:
         """`[..., layers]`: the sum of each layer's sizes at the shares `keep`."""
@@ -74,7 +80,7 @@ def _shares(setup: Setup, sizes: Array, worth: Array) -> Array:
     if config.dispatch == "sparse":
         return np.full((*worth.shape, setup.heads), config.keep or DEFAULT_KEEP)
     least = np.full(sizes.shape, config.keep or LEAST_KEEP)
-    for row, learnt in zip(least, setup.learnt.budgets, strict=True):
+    for row, learnt in zip(least, setup.learnt.budgets, strict=False):
         if learnt and config.mass and config.selector == "learned":
             np.maximum(row, learnt.keep, out=row)
     if not setup.rules.uneven_heads:
@@ -156,9 +162,11 @@ def _choose(
         lends = lends or (hopes and step.earlier == 0 and setup.rules.sharing)
         misled = step.earlier == 1 and step.calls > 1 and hopes and not (lends or forced)
         unknown = misled or np.isnan(known.measured[layer])
-        if unknown or choice == 0:
+        if unknown and setup.hurries:
+            plans.append(LayerPlan(Action.DENSE, trial=True, price=float(prices[0])))
+        elif unknown or choice == 0:
             due = unknown or known.measured[layer] - at[0] > _TRIALS_APART
-            why = "first steps" if unknown else "sparse attention would err too much"
+            why = "first steps" if unknown else _TOO_WRONG
             trial = bool(due) and (count > 1 or setup.records) and not setup.trusted
             plans.append(LayerPlan(Action.DENSE, reason=why, trial=trial, lends=lends))
         else:
@@ -169,10 +177,33 @@ def _choose(
                 (Action.REUSE, known.keep, shared[layer] + known.drift[layer] * age),
             )[choice - 1]
             error = float(multiple * known.squares(keep)[layer]) ** 0.5
-            plans.append(
-                LayerPlan(action, tuple(keep[layer].tolist()), "anchors", error, lends=lends)
-            )
+            plan = LayerPlan(action, tuple(keep[layer].tolist()), "anchors", error, lends=lends)
+            plans.append(_with_int8(setup, plan, known.rounding[layer], prices[0]))
     return plans
+
+
+def _with_int8(setup: Setup, plan: LayerPlan, rounding: float, price: float) -> LayerPlan:
+    """`plan` in eight bits, if they save more than they err. An anchor would store their error."""
+    saved = setup.costs.saved_by_int8(fmean(plan.keep))
+    if not setup.int8 or plan.action == Action.ANCHOR or saved <= price * rounding:
+        return plan
+    return replace(plan, int8=True, error=math.hypot(plan.error or 0, rounding**0.5))
+
+
+def settled(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
+    """The plan of a layer that has a `price`, once its trial has run.
+
+    `squares` `[2 or 3, heads]` are of the exact output, of the error, and of what eight bits add.
+    """
+    costs, price, relative = setup.costs, plan.price or 0.0, _relative(squares, squares[0].sum())
+    keep = _shares(setup, relative[1:2], np.array([price / costs.per_key]))[0]
+    square = float(relative[1] @ (keep / TRIAL_KEEP) ** -_FALL)
+    # The trial has already ordered the keys.
+    time = costs.select - costs.ordering * setup.by_content + costs.per_key * keep.mean()
+    if costs.fixed + time + price * square >= 1:
+        return LayerPlan(Action.DENSE, reason=_TOO_WRONG, trial=True)
+    sparse = LayerPlan(Action.SPARSE, tuple(keep.tolist()), error=square**0.5, trial=True)
+    return _with_int8(setup, sparse, float(relative[2:].sum()), price)
 
 
 def _far_error(known: Layers, layer: int, stale: tuple[Band, ...], at: float) -> float:
@@ -230,6 +261,8 @@ def learn(known: Layers, plan: StepPlan, found: Measurements, calls: int, at: fl
         np.einsum("lhab,a,b->l", errors, w, w).clip(0) for w in (found.guidance, borrowing)
     )
     residuals = _relative(found.residuals, found.norms[:, None])
+    # Each branch is rounded on its own, so guidance magnifies all of that error.
+    rounding = _relative(found.rounding, found.norms) * (found.guidance @ found.guidance)
     far = np.sqrt(np.nan_to_num(found.far, nan=1))
 
     for layer, done in enumerate(plan.layers):
@@ -238,10 +271,11 @@ def learn(known: Layers, plan: StepPlan, found: Measurements, calls: int, at: fl
             squares = residuals[layer] if done.action == Action.ANCHOR else errors[layer, :, 0, 0]
             new.sizes[layer], new.measured[layer] = squares * (keep / TRIAL_KEEP) ** _FALL, at
             total = max(float(squares.sum()), 1 / _HUGE)
-            if done.trial and not plan.holds:
+            if done.trial:
+                new.rounding[layer] = rounding[layer]
                 new.alone[layer] = guided[layer] / total
                 new.shared[layer] = borrowed[layer] / total
-            elif not plan.holds:
+            else:
                 multiples = new.alone if done.action == Action.SPARSE else new.shared
                 multiples[layer] = guided[layer] / total
         if done.action == Action.REUSE or done.stale:
@@ -253,7 +287,7 @@ def learn(known: Layers, plan: StepPlan, found: Measurements, calls: int, at: fl
         fresh = np.ones(groups, dtype=bool)
         fresh[[offset - 1 for band in done.stale for offset in band]] = False
         stores = layer < plan.storage.layers and done.action != Action.SPARSE
-        new.fetched[layer, fresh] = at if stores and not plan.holds else np.nan
+        new.fetched[layer, fresh] = at if stores else np.nan
         new.far[layer, fresh] = far[layer, fresh]
     return new
 

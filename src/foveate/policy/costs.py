@@ -14,9 +14,20 @@ SHORTEST = 4096
 _GAIN = 0.9  # sparse attention must be this much faster to be worth its error
 _SELECTION_MEMORY = 0.25  # of the card
 _PER_KEY = {"hopper": 0.96, "triton": 1.6, "reference": 3.4}
+_INT8_SAVING = {"hopper": 0.14, "triton": 0.14, "reference": 0.0}  # of the time for keys
 _LINEAR = 1.5  # a layer's other work, with its norms, over its products at attention's speed
 _LAUNCH_SECONDS = 1.2e-3  # what the host spends on a sparse call
 _CLUSTERING = 112  # products of a query in `centres`, as a count of keys attended
+
+# The time of a dense backend whose name has this word, over that of PyTorch's best: on Hopper, and
+# on other cards. FlashAttention-2's is measured, and the others are their authors' figures.
+_DENSE_TIMES = {
+    "sage": (0.74, 0.5),
+    "flash_3": (1.0, 1.0),
+    "varlen_3": (1.0, 1.0),
+    "flash_4": (1.0, 1.0),
+    "flash": (1.57, 1.0),
+}
 
 
 class Shape(NamedTuple):
@@ -45,13 +56,17 @@ class Device(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Times for one layer, as multiples of its dense attention's.
+    """Times for one layer, as multiples of its dense attention's by the user's backend.
 
     Attributes:
         other: everything outside self-attention.
         select: choosing the keys.
         fixed: what sparse attention takes with no keys, and `per_key` what all keys add to that.
         obstacle: why sparse attention cannot gain here.
+        ordering: finding the keys' order by content.
+        moving: one pass that reads and writes k and v.
+        repairing: fitting the error on exact queries, and taking it off.
+        int8_saving: the share of `per_key` that eight bits save.
     """
 
     other: float
@@ -59,6 +74,18 @@ class Costs(NamedTuple):
     fixed: float
     per_key: float
     obstacle: str | None = None
+    ordering: float = 0.0
+    moving: float = 0.0
+    repairing: float = 0.0
+    int8_saving: float = 0.0
+
+    def including(self, by_content: bool, repairs: bool) -> "Costs":
+        """With the keys in their order by content, and with the output repaired."""
+        fixed = self.fixed + by_content * self.moving + repairs * self.repairing
+        return self._replace(select=self.select + by_content * self.ordering, fixed=fixed)
+
+    def saved_by_int8(self, keep: float) -> float:
+        return self.int8_saving * self.per_key * sparse_work(keep) - self.moving
 
     @property
     def break_even(self) -> float:
@@ -66,18 +93,30 @@ class Costs(NamedTuple):
         return (_GAIN - self.select - self.fixed) / self.per_key
 
 
-def estimate(shape: Shape, device: Device, ranks: int = 1) -> Costs:
-    """For a pass that `ranks` share."""
+def estimate(shape: Shape, device: Device, ranks: int = 1, dense_backend: str = "") -> Costs:
+    """For a pass that `ranks` share, whose dense attention is by the backend of this name."""
     tokens = shape.tokens
     dense = 4 * shape.batch * tokens**2 * shape.heads * shape.head_dim
     other = _LINEAR * 2 * shape.batch * tokens * shape.parameters / dense
-    select = fixed = 0.025
+    select, fixed, ordering, moving, repairing = 0.025, 0.025, 0.01, 0.005, 0.01
     if device.flops is not None:
         # Passes over q, k and v weigh less as the sequence grows. A host that launches more slowly
         # than the card works sets the pace.
         launches = _LAUNCH_SECONDS * device.flops * ranks / dense
         select, fixed = 0.02 + 900 / tokens, 0.02 + 1000 / tokens + max(0.0, launches - other)
-    costs = Costs(other, select, fixed, _PER_KEY[device.backend])
+        ordering, moving, repairing = 750 / tokens, 300 / tokens, 1200 / tokens
+    times = (each for word, each in _DENSE_TIMES.items() if word in dense_backend)
+    unit = next(times, (1.0, 1.0))[device.backend != "hopper"]
+    costs = Costs(
+        other / unit,
+        select / unit,
+        fixed / unit,
+        _PER_KEY[device.backend] / unit,
+        ordering=ordering / unit,
+        moving=moving / unit,
+        repairing=repairing / unit,
+        int8_saving=_INT8_SAVING[device.backend],
+    )
     selection = shape.selection_bytes(shape.heads, tokens) / ranks
     if tokens < SHORTEST or costs.break_even <= 0:
         return costs._replace(obstacle=f"sequence too short to gain ({tokens} tokens)")

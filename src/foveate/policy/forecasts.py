@@ -39,7 +39,6 @@ class Forecasts:
         owed: how much of that miss, in units of noise, the latents still lack.
         exposed: the length that was skipped before the last computed step.
         roughness: the size of the last miss, for a length of 1.
-        turning: the same for guidance's difference, had it been held.
     """
 
     computed: tuple[float, ...] = ()
@@ -48,7 +47,6 @@ class Forecasts:
     owed: float = 0.0
     exposed: float = 0.0
     roughness: float | None = None
-    turning: float | None = None
 
     def length_to(self, level: float) -> float:
         return _length(self.computed[-1], level)
@@ -89,7 +87,7 @@ class Forecasts:
     def computing(self, level: float, corrects: bool) -> "Forecasts":
         """The history once the model has run at `level`."""
         computed = (*self.computed, level)[-OUTPUTS:]
-        now = Forecasts(computed, roughness=self.roughness, turning=self.turning)
+        now = Forecasts(computed, roughness=self.roughness)
         if len(self.computed) < 2:
             return now
         length = self.length_to(level)
@@ -115,19 +113,16 @@ class Forecasts:
         owed = rate * (following - until)
         return replace(self, skipped=skipped, owed=owed), tuple(blend.tolist())
 
-    def learning(self, outputs: Array, guidance: Array, held: bool) -> "Forecasts":
+    def learning(self, outputs: Array, guidance: Array) -> "Forecasts":
         """The history with the last miss measured. The arguments are as in `Measurements`."""
         if not self.miss:
             return self
-
-        def size(steps: tuple[float, ...], branches: Array) -> float | None:
-            weights = np.outer(steps, branches).ravel()
-            square = weights @ outputs.reshape(len(weights), -1) @ weights
-            length = max(_reach(*self.computed[-2:]), 1e-9)
-            return math.sqrt(max(square, 0)) / length if math.isfinite(square) else None
-
-        turning = None if held else size((0, -1, 1), guidance - np.eye(len(guidance))[0])
-        return replace(self, roughness=size(self.miss, guidance), turning=turning)
+        weights = np.outer(self.miss, guidance).ravel()
+        square = weights @ outputs.reshape(len(weights), -1) @ weights
+        if not math.isfinite(square):
+            return replace(self, roughness=None)
+        length = max(_reach(*self.computed[-2:]), 1e-9)
+        return replace(self, roughness=math.sqrt(max(square, 0)) / length)
 
     def error(self) -> float:
         """What the forecasts before the last computed step did to the final latents."""
@@ -143,12 +138,6 @@ class Forecasts:
         miss = self.roughness * _reach(self.computed[-1], self.skipped[-1][0])
         start, end = self.skipped[0][0], self.skipped[-1][1]
         return float(_left_over(np.array(end))) * miss * _length(start, end)
-
-    def held_miss(self) -> float:
-        """How far off the guided output of the last computed step is if its difference is held."""
-        if self.turning is None:
-            return math.inf
-        return self.turning * _reach(*self.computed[-2:])
 
 
 def _correctable(levels: Array) -> Array:

@@ -21,11 +21,15 @@ from foveate.policy.plans import Array, Measurements, Setup, StepInfo, StepPlan
 from foveate.policy.priors import Prior
 from foveate.policy.training import obstacle
 
+FEW_STEPS = 10
+"""The most for which a request without guidance `hurries`."""
+
 # These were fitted on small trained models. None depends on a count of steps.
 _PRICE, _PRICE_POWER = 0.06, 2.5  # at a tolerance of 0.14, and how it grows with the tolerance
 _ATTENTION_GAIN = 0.8  # the error of the model's output, over the mean one of its attention
+_REPAIRED = 0.6
+_WEIGHTED = 1.0
 _ALIKE = 6.4  # the distance over which attention errs alike, so that its errors add up unsquared
-_HELD_GAIN = 3.0  # what holding guidance's difference costs, over its miss in that one step
 _USUAL_ATTENTION = 0.4  # its time in a computed step, where it may be sparse
 _NEGLIGIBLE = 1e-7  # a size
 
@@ -65,7 +69,7 @@ class History:
             return cls(setup.learnt.stretch, layers, level)
         row, measured = setup.prior.at(level), distance(np.full(len(layers.sizes), level))
         known = replace(layers, sizes=row.sizes, alone=row.alone, shared=row.shared)
-        return cls(row.stretch, replace(known, measured=measured), level)
+        return cls(row.stretch, replace(known, rounding=row.rounding, measured=measured), level)
 
 
 def _following(prior: Prior, history: History, level: float) -> History:
@@ -114,24 +118,21 @@ def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan,
         return StepPlan((), history.stretch, blend), history
 
     spans = _spans(levels, computed, forecasts)
-    gains = _ATTENTION_GAIN * weight(levels[computed])
+    gains = _ATTENTION_GAIN * _REPAIRED**setup.repairs * weight(levels[computed]) ** _WEIGHTED
     prices = gains**2 * spans * _ALIKE * (costs.other + 1) / price
     if not rules.weighting:
         prices = np.full(len(computed), (costs.other + 1) / price)  # about the mean over a request
     layers = attention.plan_layers(setup, history.layers, step, distance(levels[computed]), prices)
     first = step.earlier == 0
-    holds = may_forecast and rules.holding and setup.shares and not setup.storage.bands
-    holds = (
-        holds and (_HELD_GAIN * gains[0] * spans[0] * forecasts.held_miss()) ** 2 < step_price / 2
-    )
     plan = StepPlan(
         layers,
         history.stretch,
         blend,
-        holds=bool(holds),
         measures=True,
+        by_content=setup.by_content,
+        repairs=setup.repairs,
         # A model that was trained in one order keeps it.
-        surveys=first and not (setup.trusted or any(setup.learnt.budgets)),
+        surveys=first and not (setup.trusted or setup.hurries or any(setup.learnt.budgets)),
         weight=float(gains[0] * spans[0]),
         storage=setup.storage,
     )
@@ -140,7 +141,7 @@ def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan,
 
 def learn(history: History, plan: StepPlan, found: Measurements, calls: int) -> History:
     """The history with what a computed step measured, in its `calls` of the model."""
-    forecasts = history.forecasts.learning(found.outputs, found.guidance, plan.holds)
+    forecasts = history.forecasts.learning(found.outputs, found.guidance)
     at = float(distance(np.array(forecasts.computed[-1])))
     layers, stretch = attention.learn(history.layers, plan, found, calls, at), history.stretch
     if plan.surveys and np.isfinite(found.orders).all() and found.orders.min() > 0:

@@ -37,11 +37,13 @@ class Schedule(NamedTuple):
     Attributes:
         levels: the noise level of each step.
         timesteps: what the model is given at each, over the timestep of pure noise.
+        guided: there may be several guidance branches.
     """
 
     steps: int | None = None
     levels: tuple[float, ...] = ()
     timesteps: tuple[float, ...] = ()
+    guided: bool = True
 
     def ahead(self, seen: Sequence[float]) -> tuple[float, ...]:
         """The levels from the present step on, given the timesteps `seen` so far, this one last."""

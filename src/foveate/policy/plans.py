@@ -36,6 +36,8 @@ class LayerPlan:
         trial: though dense, it tries sparse attention on a few queries.
         lends: only the first guidance branch selects and anchors; the others reuse that.
         stale: the far groups of ranks whose stored states it uses.
+        int8: its sparse attention has q and k in eight bits.
+        price: if it has one, its trial comes first, and `attention.settled` then plans it.
     """
 
     action: Action
@@ -45,6 +47,8 @@ class LayerPlan:
     trial: bool = False
     lends: bool = False
     stale: tuple[Band, ...] = ()
+    int8: bool = False
+    price: float | None = None
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ class StepPlan:
         stretch: the token order.
         blend: the step's output, as weights on the last outputs that the model computed, this
             step's included. Empty for the model's own output.
-        holds: only the first branch runs, and the others keep their last difference from it.
         measures: the layers measure their errors.
+        by_content, repairs: as in `Setup`.
         surveys: they also try every token order.
         weight: what a relative error of attention at this step does to the final latents.
     """
@@ -65,11 +69,15 @@ class StepPlan:
     layers: tuple[LayerPlan, ...]
     stretch: float = 1.0
     blend: tuple[float, ...] = ()
-    holds: bool = False
     measures: bool = False
+    by_content: bool = False
+    repairs: bool = False
     surveys: bool = False
     weight: float = 0.0
     storage: Storage = field(default_factory=Storage)
+
+    def with_layer(self, layer: int, plan: LayerPlan) -> "StepPlan":
+        return replace(self, layers=(*self.layers[:layer], plan, *self.layers[layer + 1 :]))
 
     def for_branch(self, branch: int) -> "StepPlan":
         """The plan as one branch follows it."""
@@ -79,7 +87,7 @@ class StepPlan:
             replace(plan, action=Action.REUSE) if plan.lends and plan.keep else plan
             for plan in self.layers
         )
-        return replace(self, layers=() if self.holds else layers, surveys=False)
+        return replace(self, layers=layers, surveys=False)
 
 
 def all_dense(layers: int, reason: str, stretch: float) -> StepPlan:
@@ -105,9 +113,11 @@ class Rules:
     corrections: bool = True
     anchors: bool = True
     sharing: bool = True
-    holding: bool = True
     uneven_heads: bool = True
     weighting: bool = True
+    order_by_content: bool = True
+    eight_bits: bool = True
+    repair: bool = True
 
 
 class Setup(NamedTuple):
@@ -121,6 +131,10 @@ class Setup(NamedTuple):
         prior: a calibration's measurements. If they are `trusted`, the request need not try
             sparse attention before it uses it.
         records: the measurements are wanted for their own sake, as by a calibration.
+        by_content: sparse attention takes its keys in their order by content.
+        repairs: its systematic error is fitted on exact queries, and taken off.
+        int8: it may use eight bits.
+        hurries: the steps are few and have one branch, so none can be spent on trials alone.
     """
 
     config: Config
@@ -136,6 +150,10 @@ class Setup(NamedTuple):
     prior: Prior | None = None
     trusted: bool = False
     records: bool = False
+    by_content: bool = False
+    repairs: bool = False
+    int8: bool = False
+    hurries: bool = False
 
 
 class StepInfo(NamedTuple):
@@ -166,6 +184,7 @@ class Measurements(NamedTuple):
         outputs: `[steps, branches, steps, branches]`, mean products of the last computed outputs.
         norms: `[layers]`, the squared norm of exact attention on the probed queries.
         residuals: `[layers, heads]`, there, of what an anchor stored.
+        rounding: `[layers]`, there, of what eight bits changed in a trial.
         errors: `[layers, heads, branches, branches]`, there, products of the branches' errors.
         far: `[layers, far groups]`, the squared size of each one's part, relative to the output.
         orders: the squared error of sparse attention in each token order, after a survey.
@@ -176,6 +195,7 @@ class Measurements(NamedTuple):
     outputs: Array
     norms: Array
     residuals: Array
+    rounding: Array
     errors: Array
     far: Array
     orders: Array

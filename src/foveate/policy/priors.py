@@ -18,6 +18,7 @@ class Row(NamedTuple):
     sizes: NDArray[np.float64]
     alone: NDArray[np.float64]
     shared: NDArray[np.float64]
+    rounding: NDArray[np.float64]
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Needs(NamedTuple):
 
     Attributes:
         rows: batch times heads times tokens.
-        selection: its bytes.
+        selection: its bytes, with those of the keys' order.
         anchors: how many are stored: none, one that the guidance branches share, or one for each.
         far: groups of ranks in other nodes. Each of the `branches` stores its own states of them.
         lends: a layer with no cache still keeps its selection, for the step's other branches.

@@ -73,7 +73,7 @@ def load(given: "Calibration | str | os.PathLike[str]") -> Calibration:
         if not all(np.isfinite(x).all() and (x >= 0).all() for x in arrays.values()):
             raise ValueError("a measurement is negative or not finite")
         layers, _ = rows[0].sizes.shape
-        shaped = rows[0].alone.shape == rows[0].shared.shape == (layers,)
+        shaped = rows[0].alone.shape == rows[0].shared.shape == rows[0].rounding.shape == (layers,)
         if not (shaped and set(arrays["stretch"]) <= set(STRETCHES) and about["calls"] >= 1):
             raise ValueError("its measurements do not fit together")
         rows = tuple(row._replace(stretch=float(row.stretch)) for row in rows)

@@ -34,6 +34,7 @@ class Call(NamedTuple):
         channels_last: the latents and the output have their channels on the last axis.
         other_cache: the name of another library's step cache that is on.
         may_skip: hooks may leave layers out.
+        dense_backend: the name of the dense attention that the user chose, if it is known.
         digest: gives one of the weights and adapters, or None if they cannot be read.
     """
 
@@ -52,6 +53,7 @@ class Call(NamedTuple):
     channels_last: bool = False
     other_cache: str | None = None
     may_skip: bool = False
+    dense_backend: str = ""
     digest: Callable[[], str | None] = lambda: None
 
     @property

@@ -47,7 +47,7 @@ def attend_groups(
     """Compute this rank's own group and the bands that are `due`. The others are in `entry`."""
     (q, k, v), chosen, ring = inputs, placement.by_part(keys.selection), placement.ring
     total, dense, far = (Total(q, placement.rows) for _ in range(3))
-    rows, sampled = spread_once(PROBED_QUERIES, placement.rows, q.device), {}
+    rows, sampled = spread_once(q.device, PROBED_QUERIES, placement.rows), {}
     reused, ends = entry.reused(due), {band[-1]: band for band in due}
     offsets, own = [0, *(offset for band in due for offset in band)], placement.own_keys(k, v)
     for stop in circulate(placement.transport, ring, placement.parts.sizes, own, offsets):

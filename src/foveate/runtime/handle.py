@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self, SupportsFloat
 import torch
 from torch import Tensor
 
+from foveate.ops.attention import check_flag
 from foveate.ops.order import STRETCHES
 from foveate.policy.config import Config
 from foveate.policy.noise import Schedule
@@ -56,22 +57,28 @@ class Handle:
 
     @contextmanager
     def request(
-        self, steps: int | None = None, sigmas: Iterable[SupportsFloat] | None = None
+        self,
+        steps: int | None = None,
+        sigmas: Iterable[SupportsFloat] | None = None,
+        *,
+        guided: bool = True,
     ) -> Iterator[None]:
         """A context around the denoising loop of a hand-written sampler.
 
         Results are reused only inside one, and are freed on leaving. It plans best if it is told
-        the count of `steps`, or the `sigmas`: each step's noise level, from 1 down to 0.
+        the count of `steps`, or the `sigmas`: each step's noise level, from 1 down to 0. If it is
+        not `guided`, a short schedule may be sparse from its first step.
         """
         if steps is not None and (not isinstance(steps, int) or steps < 1):
             raise ValueError(f"steps must be a positive integer, not {steps!r}")
+        check_flag("guided", guided)
         levels = () if sigmas is None else tuple(map(float, sigmas))
         if not all(math.isfinite(level) and 0 <= level <= 1 for level in levels):
             raise ValueError("sigmas must lie in [0, 1]; for x + sigma * noise, give s / (1 + s)")
         if sigmas is not None and (not any(levels) or sorted(levels, reverse=True) != [*levels]):
             raise ValueError("sigmas must have each step's noise level, the highest first")
         levels = tuple(filter(None, levels))  # schedulers list a last 0, where no step is
-        with opened(Schedule(steps or len(levels) or None, levels, levels)):
+        with opened(Schedule(steps or len(levels) or None, levels, levels, guided)):
             yield
 
     @property

@@ -96,7 +96,9 @@ class Account:
         exact = action in (Action.DENSE, Action.ANCHOR)
         mark = EXACT if exact and not plan.layers[layer].stale else SPARSE
         self._steps[-1].marks.setdefault(name, mark)
+        costs = costs.including(plan.by_content, plan.repairs)
         self._dense_time += costs.other + 1
+        self._time -= plan.layers[layer].int8 * costs.saved_by_int8(keep)
         self._time += (
             costs.other + exact + (action in (Action.ANCHOR, Action.SPARSE)) * costs.select
         )

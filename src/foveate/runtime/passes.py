@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
 from foveate.cache.stash import Stash
-from foveate.devices import constant
+from foveate.devices import upload
 from foveate.ops.order import Grid
 from foveate.ops.placement import Placement, Text
 from foveate.ops.reference import wide
@@ -81,9 +81,10 @@ class ForwardPass:
 
     def make_dense(self, layer: int, reason: str) -> None:
         """Go on with a plan in which a layer is dense, since its own cannot be carried out."""
-        layers = list(self.plan.layers)
-        layers[layer] = LayerPlan(Action.DENSE, reason=reason)
-        self.plan = replace(self.plan, layers=tuple(layers))
+        self._replan(layer, LayerPlan(Action.DENSE, reason=reason))
+
+    def _replan(self, layer: int, plan: LayerPlan) -> None:
+        self.plan = self.plan.with_layer(layer, plan)
         if self.denoising is not None:
             self.denoising.plan = self.plan
 
@@ -124,21 +125,27 @@ class ForwardPass:
             return earlier  # which has its layout made
         return Placement(self.grid, self.plan.stretch, text, k.device)
 
-    def _enter(self, layer: int, inputs: Triple, key_mask: Tensor | None) -> None:
-        """Do what is done once for a layer."""
+    def _enter(self, layer: int, inputs: Triple, key_mask: Tensor | None) -> Triple:
+        """Do what is done once for a layer, and give the inputs of its sparse attention."""
         if layer in self._placements:
-            return
+            return inputs
         self._placements[layer] = placement = self._placement(layer, inputs[1], key_mask)
         borrows = self.plan.layers[layer].action == Action.REUSE
         if key_mask is not None and self._hides_video:
             self.make_dense(layer, _MASKED)
         elif borrows and self.denoising is not None and not self.denoising.has_anchor(layer):
             self.make_dense(layer, "its anchor was left out")
-        plan, selector, found = self.plan.layers[layer], self.selectors[layer], None
+        selector, found = self.selectors[layer], None
         for observe in self.observers:
             observe(layer, inputs, placement, selector)
-        if plan.action in (Action.SPARSE, Action.ANCHOR):
-            keep = constant(plan.keep, torch.float32, placement.device)
+        if denoising := self.denoising:
+            inputs = denoising.arranged(layer, inputs, placement, selector.backend)
+            if self.plan.layers[layer].price is not None:
+                self._replan(layer, denoising.settled(layer, placement.view(inputs, selector)))
+        if (plan := self.plan.layers[layer]).action in (Action.SPARSE, Action.ANCHOR):
+            keep = upload(
+                torch.tensor(plan.keep, dtype=torch.float32, device="cpu"), placement.device
+            )
             if self.mass is not None:
                 q, k, _, layout, _, heads = placement.view(inputs, selector)
                 mass = q.new_full((), self.mass, dtype=torch.float32)
@@ -148,6 +155,7 @@ class ForwardPass:
         if self.denoising is not None:
             self.denoising.prefetch(layer + 1)
         self.count(self.plan, layer, None if found is None else found.mean())
+        return inputs
 
     def _selection(self, layer: int, inputs: Triple) -> Tensor | None:
         stash = self.stashes[layer] if self.stashes else None
@@ -193,24 +201,29 @@ class ForwardPass:
         """The output, and what `backward` needs. `dense` is given if no gradient is wanted."""
         rolled = _rolled(inputs, shift := self._shift(inputs[0]))
         with torch.autocast(inputs[0].device.type, enabled=False):
-            self._enter(layer, rolled, key_mask)
+            arranged = self._enter(layer, rolled, key_mask)
             if self.plan.layers[layer].reason == _MASKED:
                 if dense is None or self.division is not None:
                     raise ValueError(f"with a group, or compiled for training: {_MASKED}")
                 return _alone(dense(*inputs, key_mask))
-            out, lse, peak = self._attend(layer, rolled, dense)
+            out, lse, peak = self._attend(layer, rolled, arranged, dense)
         return out.roll(shift, 1) if shift else out, lse, peak
 
-    def _attend(self, layer: int, inputs: Triple, dense: Dense | None) -> Triple:
+    def _attend(self, layer: int, inputs: Triple, arranged: Triple, dense: Dense | None) -> Triple:
         placement, selector = self._placements[layer], self.selectors[layer]
-        selection, denoising = self._selection(layer, inputs), self.denoising
-        if denoising and dense and denoising.uses_cache(layer):
-            return _alone(denoising.attend(layer, inputs, placement, selector, selection, dense))
+        selection, denoising = self._selection(layer, arranged), self.denoising
+
+        def exact() -> Tensor:
+            assert dense is not None
+            return dense(*inputs, placement.key_mask(inputs[1]))
+
+        if denoising and dense and (denoising.uses_cache(layer) or self.plan.layers[layer].int8):
+            return _alone(denoising.attend(layer, arranged, placement, selector, selection, exact))
         if selection is None and dense and not placement.divided:
-            outputs = _alone(dense(*inputs, placement.key_mask(inputs[1])))
+            outputs = _alone(exact())
         else:
-            outputs = placement.forward(inputs, selection, selector, self.tail)
-        self._measure(layer, inputs, outputs[0])
+            outputs = placement.forward(arranged, selection, selector, self.tail)
+        self._measure(layer, arranged, outputs[0])
         return outputs
 
     def _measure(self, layer: int, inputs: Triple, out: Tensor) -> None:

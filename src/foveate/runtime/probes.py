@@ -39,10 +39,11 @@ class Probes:
     ) -> None:
         """`shape` has the counts of layers, of heads and of branches."""
         layers, heads, branches = shape
-        sizes = [layers * heads * branches * (2 + _SKETCH), layers * (1 + far), len(STRETCHES)]
+        sizes = [layers * heads * branches * (2 + _SKETCH), layers * (1 + far)]
+        sizes += [layers, len(STRETCHES)]
         self._all = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
         self.branches, self._own, self._total = branches, own, total
-        figures, parts, self.orders = self._all.split(sizes)
+        figures, parts, self.rounding, self.orders = self._all.split(sizes)
         self._figures = figures.view(*shape, -1)
         self.norms, self.residuals = self._figures[..., 0], self._figures[..., 1]
         self.sketches = self._figures[..., 2:]
@@ -87,7 +88,13 @@ def read(probes: Sequence[Probes], outputs: Sequence[Tensor], guidance: Array) -
         products = mean_products(torch.stack(list(outputs)).reshape(rows, -1)).to(sketches)
     norms = torch.stack([each.norms[..., 0].sum(1) for each in probes])
     norms = norms[0].where(norms[0] != 0, norms.amax(0))
-    found = [products, norms, first.residuals[..., 0], sketches @ sketches.mT]
+    found = [
+        products,
+        norms,
+        first.residuals[..., 0],
+        first.rounding * norms,
+        sketches @ sketches.mT,
+    ]
     found += [first.far[:, 1:] / first.far[:, :1], first.orders, first.norms[..., 0].sum(1)]
     on_host = torch.cat([x.flatten() for x in found]).cpu().split([x.numel() for x in found])
     arrays = (part.view(x.shape).numpy() for part, x in zip(on_host, found, strict=True))

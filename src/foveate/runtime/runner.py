@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from foveate.cache import stash
 from foveate.ops.selector import Selector
-from foveate.policy import training
+from foveate.policy import generation, training
 from foveate.policy.config import Config, is_dense
 from foveate.policy.plans import Rules, Setup, StepPlan, all_dense
 from foveate.policy.priors import Prior
@@ -41,6 +41,7 @@ class Variant(NamedTuple):
         observer: is shown the q, k and v of every layer that runs.
         prior: a calibration's measurements.
         recorder: is shown each trajectory after each step that it has measured.
+        replan: gives the plan to follow, from the policy's and the number of its step.
     """
 
     rules: Rules = Rules()
@@ -48,6 +49,7 @@ class Variant(NamedTuple):
     observer: Observer | None = None
     prior: Prior | None = None
     recorder: Callable[[Trajectory], None] | None = None
+    replan: Callable[[StepPlan, int], StepPlan] | None = None
 
 
 class Turn(NamedTuple):
@@ -238,6 +240,8 @@ class Runner:
             if trajectory.step == 1 and trajectory.setup.stores and trajectory.history:
                 self._give_cache(request, trajectory, work, len(trajectory.branches))
         trajectory.plan_step(levels, len(request.timesteps) - 1 + len(levels))
+        if self.variant.replan:
+            trajectory.plan = self.variant.replan(trajectory.plan, trajectory.step)
         return trajectory
 
     def _setup(
@@ -245,13 +249,31 @@ class Runner:
     ) -> Setup:
         rules, prior = self.variant.rules, self.variant.prior
         stores = request.opened and not (torch.is_grad_enabled() or call.other_cache)
-        known = work.costs, self.learner.for_generation, self.model.heads
-        setup = Setup(self.config, rules, *known, stores and work.reuses(self.config), stores)
+        learnt = self.learner.for_generation
+        # Ranks select among keys that lie apart, and a forced dispatch does just what it is asked.
+        free = self.config.dispatch == "auto" and self.group is None and not torch.is_grad_enabled()
+        # A model that was trained with the tail has learnt it in cubes.
+        by_content = free and rules.order_by_content and not any(learnt.budgets)
+        few = len(request.timesteps) - 1 + len(levels) <= generation.FEW_STEPS
+        setup = Setup(
+            self.config,
+            rules,
+            work.costs.including(by_content, free and rules.repair),
+            learnt,
+            self.model.heads,
+            reuses=stores and work.reuses(self.config),
+            stores=stores,
+            records=self.variant.recorder is not None,
+            by_content=by_content,
+            repairs=free and rules.repair,
+            int8=free and rules.eight_bits and work.costs.saved_by_int8(1) > 0,
+            hurries=free and few and not (request.schedule.guided or self.config.mass),
+        )
         if prior is not None:
             doubt = prior.doubt(call.digest(), levels)
             request.account(self.ledger).calibrated(doubt)
             setup = setup._replace(prior=prior, trusted=doubt is None)
-        return setup._replace(records=self.variant.recorder is not None)
+        return setup
 
     def _give_cache(
         self, request: Request, trajectory: Trajectory, work: Workload, calls: int

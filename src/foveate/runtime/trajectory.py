@@ -8,13 +8,21 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from foveate.cache.outputs import Output, blended
-from foveate.policy import generation, sampler, training
+from foveate.policy import attention, generation, sampler, training
 from foveate.policy.forecasts import OUTPUTS
 from foveate.policy.generation import History
-from foveate.policy.plans import Array, Measurements, Setup, StepInfo, StepPlan, all_dense
+from foveate.policy.plans import (
+    Array,
+    LayerPlan,
+    Measurements,
+    Setup,
+    StepInfo,
+    StepPlan,
+    all_dense,
+)
 from foveate.policy.storage import Storage
 from foveate.runtime.call import Call, copied, is_plain, leading_part, same, sample_of
-from foveate.runtime.denoising import Cache, Denoising
+from foveate.runtime.denoising import Cache, Denoising, Trials
 from foveate.runtime.passes import ForwardPass
 from foveate.runtime.probes import Probes, mean_products, read
 
@@ -71,7 +79,7 @@ class Trajectory:
         self._change = torch.zeros_like(latents)
         self._motion: sampler.Motion | None = None
         self._probes: list[Probes] = []
-        self._trials: dict[int, Tensor] = {}
+        self._trials: Trials = {}
 
     @property
     def may_continue(self) -> bool:
@@ -117,7 +125,6 @@ class Trajectory:
     def learn(self) -> Measurements | None:
         """Give the policy what the last step measured, and return that, if it measured anything."""
         probes, self._probes, self._trials = self._probes, [], {}
-        probes *= len(self.branches) if self.plan.holds else 1  # a held branch errs as the first
         count = len(self.branches) * self.copies
         if self.history is None or self.broken or sum(each.branches for each in probes) != count:
             return None
@@ -201,7 +208,14 @@ class Trajectory:
             self._probes[-1],
             self.step,
             len(range(branches)[own]),
+            self.setup.int8,
+            self._settle,
         )
+
+    def _settle(self, layer: int, squares: Array) -> LayerPlan:
+        plan = attention.settled(self.setup, self.plan.layers[layer], squares)
+        self.plan = self.plan.with_layer(layer, plan)
+        return plan
 
     def store(self, branch: Branch, returned: object, whole: bool) -> None:
         """Keep what the model has computed for a branch: `whole`, or only a sample."""
@@ -224,9 +238,6 @@ class Trajectory:
             if not (self.plan.blend and branch.plain):
                 branch.answer = branch.samples[-1] if branch.plain else None
                 return returned
-        elif self.plan.holds:
-            terms = [branch.outputs[-1], *self.branches[0].outputs[-2:]]
-            self.store(branch, blended(terms, (1, -1, 1)).packed(), whole=True)
         weights = self.plan.blend or (1.0,)
         output = blended(branch.outputs[-len(weights) :], weights)
         branch.answer = sample_of(output.tensors[0], self._channels_last)

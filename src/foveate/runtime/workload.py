@@ -61,7 +61,8 @@ class Workload(NamedTuple):
         device, ranks = Device(backend, *capacity(latents.device)), 1
         if group is not None:
             device, ranks = group.weakest(device, latents.device), len(group.teams(halves)[0])
-        return cls(shape, device, costs.estimate(shape, device, ranks), dtype, halves)
+        estimate = costs.estimate(shape, device, ranks, call.dense_backend)
+        return cls(shape, device, estimate, dtype, halves)
 
     def reuses(self, config: Config) -> bool:
         """Whether results of earlier steps are used, where a request allows it."""
@@ -86,10 +87,12 @@ class Workload(NamedTuple):
         tokens, heads, far, far_cost = share or (shape.tokens, shape.heads, 0, 0.0)
         shares = rules.sharing and branches > 1
         far, sparse = far * setup.reuses, not training.obstacle(setup.config, self.costs)
-        sizes = shape.head_dim, shape.itemsize, shape.selection_bytes(heads, tokens)
+        rows = shape.batch * heads * tokens
+        selection = shape.selection_bytes(heads, tokens) + 4 * rows * setup.by_content
+        sizes = shape.head_dim, shape.itemsize, selection
         anchors = (sparse and rules.anchors and setup.reuses) * (1 if shares else branches)
         lends = sparse and shares
-        needs = Needs(shape.batch * heads * tokens, *sizes, anchors, branches, far, lends)
+        needs = Needs(rows, *sizes, anchors, branches, far, lends)
         room = room_for(setup.config, self.device, shape, taken)
         for other in others:
             room = Room(room.device - other.used.device, room.host - other.used.host)

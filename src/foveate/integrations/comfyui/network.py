@@ -61,6 +61,8 @@ class Network:
 
     @torch.compiler.disable
     def _describe(self, given: Arguments, options: Mapping[str, Any]) -> Call:
+        from comfy.ldm.modules.attention import optimized_attention
+
         model, patcher = self.base.diffusion_model, self.base.current_patcher
         conditions = {n: x for n, x in given.items() if n not in (*_NOT_CONDITIONS, "kwargs")}
         window = getattr(options.get("context_window"), "index_list", None)
@@ -80,6 +82,7 @@ class Network:
             video_start=self.family.start(model, given, grid),
             other_cache="EasyCache" if "easycache" in options else None,
             may_skip=True,
+            dense_backend=optimized_attention.__name__,
         )
 
     @torch.compiler.disable

@@ -100,7 +100,8 @@ class Accelerator:
                 enter = functools.partial(network.enter, index)
                 undo.enter_context(module.register_forward_pre_hook(enter))
             undo.callback(network.leave)
-            with handle.request(sigmas=whole_schedule(sigmas, base.model_sampling.sigmas)):
+            levels = whole_schedule(sigmas, base.model_sampling.sigmas)
+            with handle.request(sigmas=levels, guided=guider.cfg != 1):
                 samples = executor(guider, sigmas, extra, *args, **kwargs)
         self.report = f"Foveate: {handle.report().request or 'the model was not called'}"
         logging.info(self.report)

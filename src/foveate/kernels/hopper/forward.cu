@@ -2,6 +2,7 @@
 //
 // One warpgroup gathers Q, K, V, K, V, ... into a ring of tiles. Two others hold 64 queries each
 // in registers, and make one tile's weights while the tensor cores apply the previous tile's.
+// With INT8 the keys come in eight bits, and the queries are rounded to them here.
 
 constexpr int TILE = 128;
 constexpr int SLOTS = 6;
@@ -9,6 +10,7 @@ constexpr int SLOTS = 6;
 struct Outputs {
   Strided out, lse, peak;
   int* tickets;
+  const float* steps;  // with INT8, the value of one step of each lane's keys
 };
 
 struct alignas(1024) Memory {
@@ -55,7 +57,8 @@ INLINE void gather_items(const Work& work, int* tickets, Memory& memory) {
       const Gather<TILE> gather(key.row);
       claim();
       memory.notes[ring.slot][thread] = key.bias;
-      fill(gather, k);
+      gather.copy<INT8 ? DIM : 2 * DIM>(address(memory.tiles[ring.slot]), k);
+      publish();
       claim();
       fill(gather, v);
       stream.advance(tile + 2);
@@ -80,6 +83,7 @@ struct Softmax {
   float total[2] = {0.f, 0.f};  // the lane's share of the sum
   int excess[2] = {0, 0};       // the bits of its largest logit above the level
   float shrink[2];
+  float scale[2] = {SCALE, SCALE};  // from a product to a logit in log2 units
 
   static INLINE float across_lanes(float x) {
     x = fmaxf(x, __shfl_xor_sync(ALL, x, 1));
@@ -92,14 +96,15 @@ struct Softmax {
       float most = -INF;
       UNROLL for (int j = 0; j < TILE / 8; ++j)
         most = fmaxf(most, fmaxf(s[4 * j + 2 * r], s[4 * j + 2 * r + 1]));
-      most = across_lanes(most) * SCALE;
+      most = across_lanes(most) * scale[r];
       if (level[r] == -1e30f) level[r] = fmaxf(most, -1e30f);
     }
   }
 
   // Turns products into weights, in place. If it returns true, the output must shrink.
   INLINE bool absorb(float (&s)[TILE / 2]) {
-    UNROLL for (int i = 0; i < TILE / 2; ++i) s[i] = fmaf(s[i], SCALE, -level[i >> 1 & 1]);
+    UNROLL for (int i = 0; i < TILE / 2; ++i)
+      s[i] = fmaf(s[i], scale[i >> 1 & 1], -level[i >> 1 & 1]);
     // Positive floats order as integers do, and integers have a maximum of three.
     UNROLL for (int i = 0; i < TILE / 4; ++i)
       excess[i & 1] =
@@ -122,6 +127,29 @@ struct Softmax {
   }
 };
 
+// One of a lane's rows of `tile` in int8, as its part of a product's operand. Returns a step's value.
+INLINE float round_query(const char* tile, int row, u32* q) {
+  const int quarter = threadIdx.x & 3;
+  float x[DIM / 16][4], most = 1e-8f;
+  UNROLL for (int i = 0; i < DIM / 16; ++i) {
+    const uint2 four =
+        *(const uint2*)(tile + swizzled<TILE>(row, 2 * i + quarter / 2) + quarter % 2 * 8);
+    const float2 low = unpack(four.x), high = unpack(four.y);
+    x[i][0] = low.x, x[i][1] = low.y, x[i][2] = high.x, x[i][3] = high.y;
+    UNROLL for (int j = 0; j < 4; ++j) most = fmaxf(most, fabsf(x[i][j]));
+  }
+  most = Softmax::across_lanes(most);
+  const float inverse = __fdividef(127.f, most);
+  UNROLL for (int i = 0; i < DIM / 16; ++i) {
+    // Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
+    u32 bits[4];
+    UNROLL for (int j = 0; j < 4; ++j) bits[j] = __float_as_uint(fmaf(x[i][j], inverse, 12582912.f));
+    q[2 * i] = __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40),
+                           0x5410);
+  }
+  return most * (1.f / 127);
+}
+
 INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memory) {
   const int lane = threadIdx.x & 31, first_row = (threadIdx.x >> 5) * 16;
   Ring<SLOTS> ring;
@@ -140,28 +168,47 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
     int rows[2];
     UNROLL for (int r = 0; r < 2; ++r)
       rows[r] = __float_as_int(memory.notes[slot][first_row + lane / 4 + 8 * r]);
-    u32 q[DIM / 4], p[TILE / 4];
-    UNROLL for (int k = 0; k < DIM / 16; ++k)
-      load_matrices(q + 4 * k, address(memory.tiles[slot]) +
-                                   swizzled<TILE>(first_row + (lane & 15), 2 * k + (lane >> 4)));
+    u32 q[INT8 ? DIM / 8 : DIM / 4], p[TILE / 4];
+    Softmax softmax;
+    if constexpr (INT8) {
+      const float step = __ldg(outputs.steps + header.x / (int)work.groups) * SCALE;
+      UNROLL for (int r = 0; r < 2; ++r)
+        softmax.scale[r] = round_query(memory.tiles[slot], first_row + lane / 4 + 8 * r, q + r) * step;
+    } else {
+      UNROLL for (int k = 0; k < DIM / 16; ++k)
+        load_matrices(q + 4 * k, address(memory.tiles[slot]) +
+                                     swizzled<TILE>(first_row + (lane & 15), 2 * k + (lane >> 4)));
+    }
     memory.empty[slot].arrive_warp();
 
     float s[TILE / 2], out[DIM / 2] = {};
-    Softmax softmax;
+    u32 whole[TILE / 2];  // the products of int8
     auto score = [&](int slot) {
       Tile<TILE> k(address(memory.tiles[slot]));
       mma_fence();
-      mma<false, false>(s, q, k.columns(0));
-      UNROLL for (int i = 1; i < DIM / 16; ++i) mma<true, false>(s, q + 4 * i, k.columns(i));
+      if constexpr (INT8) {
+        mma_int8<false>(whole, q, k.columns(0));
+        UNROLL for (int i = 1; i < DIM / 32; ++i) mma_int8<true>(whole, q + 4 * i, k.columns(i));
+      } else {
+        mma<false, false>(s, q, k.columns(0));
+        UNROLL for (int i = 1; i < DIM / 16; ++i) mma<true, false>(s, q + 4 * i, k.columns(i));
+      }
       mma_commit();
     };
     auto weigh = [&](int slot, int tile) {
-      pin(s);
+      if constexpr (INT8) {
+        pin(whole);
+        UNROLL for (int i = 0; i < TILE / 2; ++i) s[i] = (int)whole[i];
+      } else {
+        pin(s);
+      }
       if (tiles.biased(tile)) {
+        float unit[2];
+        UNROLL for (int r = 0; r < 2; ++r) unit[r] = INT8 ? __fdividef(SCALE, softmax.scale[r]) : 1.f;
         UNROLL for (int j = 0; j < TILE / 8; ++j) {
           float2 bias = ((const float2*)memory.notes[slot])[4 * j + (lane & 3)];
-          s[4 * j] += bias.x, s[4 * j + 1] += bias.y;
-          s[4 * j + 2] += bias.x, s[4 * j + 3] += bias.y;
+          UNROLL for (int r = 0; r < 2; ++r)
+            s[4 * j + 2 * r] += bias.x * unit[r], s[4 * j + 2 * r + 1] += bias.y * unit[r];
         }
       }
       memory.empty[slot].arrive_warp();

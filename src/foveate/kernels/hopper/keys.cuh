@@ -7,7 +7,7 @@ constexpr double INVERSE_ROOT =
 constexpr float SOFTMAX_SCALE = INVERSE_ROOT;
 // From q·k to a logit in log2 units, rounded once as the Triton kernels round it.
 constexpr float SCALE = 1.4426950408889634 * INVERSE_ROOT;
-constexpr int PANELS = (DIM + 63) / 64;  // of 64 columns, in shared memory; 32 leave half unused
+constexpr int PANELS = (DIM + 63) / 64;  // of 128 bytes, in shared memory; 64 leave half unused
 
 // One head of one sample.
 struct Rows {
@@ -147,13 +147,14 @@ struct Gather {
       rows[i] = __shfl_sync(ALL, max(row, 0), 4 * i + (threadIdx.x >> 3 & 3));
   }
 
+  template <int BYTES = 2 * DIM>
   INLINE void copy(u32 tile, Rows from) const {
     const int first = (threadIdx.x >> 5 & 3) * (ROWS / 4) + (threadIdx.x >> 3 & 3);
     const u32 to = tile + swizzled<ROWS>(first, threadIdx.x & 7);
-    if ((threadIdx.x & 7) >= DIM / 8) return;
+    if ((threadIdx.x & 7) >= BYTES / 16) return;
     from.data += (threadIdx.x & 7) * 16;
     UNROLL for (int i = 0; i < ROWS / 16; ++i)
-      UNROLL for (int panel = 0; panel < PANELS; ++panel)
+      UNROLL for (int panel = 0; panel < (BYTES + 127) / 128; ++panel)
         copy16((to ^ (i & 1) << 6) + (4 * i + panel * ROWS) * 128, from[rows[i]] + panel * 128);
   }
 };

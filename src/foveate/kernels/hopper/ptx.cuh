@@ -1,4 +1,5 @@
-// Hopper's instructions, wrapped. The compiler is given DIM (64 or 128; for marking, 32 too) and BF16 (0 or 1).
+// Hopper's instructions, wrapped. The compiler is given DIM (64 or 128; for marking, 32 too), and
+// BF16 and INT8 (0 or 1).
 //
 // A tile in shared memory is a row of panels, each 64 values wide, with the 128-byte swizzle that
 // wgmma reads. In an accumulator, value 4j + 2r + c of a lane is row lane/4 + 8r of its warp's 16,
@@ -29,6 +30,13 @@ INLINE u32 pack(float low, float high) {
   u32 pair;
   asm("cvt.rn." TYPE "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
+}
+
+INLINE float2 unpack(u32 pair) {
+  float2 x;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "  cvt.f32." TYPE " %0, low; cvt.f32." TYPE " %1, high; }" : "=f"(x.x), "=f"(x.y) : "r"(pair));
+  return x;
 }
 
 INLINE u32 pack_half(float low, float high) {
@@ -196,4 +204,16 @@ INLINE void mma(float (&d)[N], u32 a, u32 b) {
   else if constexpr (ADD) asm volatile(FROM_TILE_128 : F64("+f", d) : INPUTS);
   else asm volatile(FROM_TILE_128 : F64("=f", d) : INPUTS);
 #undef INPUTS
+}
+
+// The same as the first for int8, which is 32 deep and sums in int32.
+template <bool ADD>
+INLINE void mma_int8(u32 (&d)[64], const u32* a, u32 b) {
+#define PRODUCT "{" DESCRIBE("b", "%68") "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8" \
+    "{" D64 "}, {%64, %65, %66, %67}, b, %69; }"
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"((int)ADD)
+  if constexpr (ADD) asm volatile(PRODUCT : F64("+r", d) : INPUTS);
+  else asm volatile(PRODUCT : F64("=r", d) : INPUTS);
+#undef INPUTS
+#undef PRODUCT
 }
