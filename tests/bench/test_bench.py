@@ -64,7 +64,17 @@ def test_flex_masks_hold_the_keys_that_they_claim(case, make, monkeypatch):
 def test_ratios_are_to_dense_attention_and_the_yardstick_has_an_error():
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     inputs = tuple(torch.randn(3, 1, 900, 2, 64, device=DEVICE, dtype=dtype))
-    dense, *_, ours, kernel, yardstick = operator.run_case(inputs, GRID, [0.2], False, True, print)
+    dense, *rows, yardstick = operator.run_case(inputs, GRID, [0.2], False, True, print)
+    ours, kernel = (row for row in rows if row["name"] in (operator.OPERATOR, operator.KERNEL))
     assert ours["forward_ratio"] == pytest.approx(dense["forward_ms"] / ours["forward_ms"])
     assert ours["share"] == pytest.approx(0.2) and dense["error"] < 0.01
     assert 0 < ours["error"] < kernel["error"] > yardstick["error"] > 0
+
+
+def test_eight_bits_are_checked_and_timed_forward_only(case):
+    rounding = contenders.operator(case, 0.3, "auto", int8=True)
+    row = operator.measure(rounding, torch.ones(1))
+    assert row["forward_ms"] > 0 and "backward_ms" not in row
+    wrong = dataclasses.replace(rounding, run=lambda q, k, v: rounding.run(q, k, v.roll(1, 1)))
+    with pytest.raises(operator.WrongResultError, match="its output is off"):
+        operator.measure(wrong, torch.ones(1))

@@ -48,6 +48,7 @@ class Contender:
         expect: from the last head's checked queries, keys and values, what it should
             give, by plain PyTorch.
         share: the share of all pairs of query and key that it attends exactly.
+        trains: it has a backward pass.
     """
 
     inputs: Inputs
@@ -55,6 +56,7 @@ class Contender:
     rows: Tensor
     expect: Callable[[Tensor, Tensor, Tensor], Tensor]
     share: float
+    trains: bool = True
 
 
 def masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -113,11 +115,11 @@ def yardstick(case: Case, keep: float) -> Tensor:
     return attend(queries, k, v, pack(chosen), layout, True, "auto").out
 
 
-def operator(case: Case, keep: float, backend: str) -> Contender:
+def operator(case: Case, keep: float, backend: str, int8: bool = False) -> Contender:
     """`foveate.attention`, with its reordering, selection and tail."""
     fixed = _sparse(case, keep, True, backend)
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attention(q, k, v, grid=case.grid, keep=keep, backend=backend)
+        return attention(q, k, v, grid=case.grid, keep=keep, backend=backend, int8=int8)
 
-    return Contender(case.inputs, run, fixed.rows, fixed.expect, fixed.share)
+    return Contender(case.inputs, run, fixed.rows, fixed.expect, fixed.share, trains=not int8)

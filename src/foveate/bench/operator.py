@@ -19,6 +19,7 @@ from foveate.ops.order import Grid, spread
 
 OPERATOR = "Foveate"
 KERNEL = "Foveate kernel"
+EIGHT_BITS = "Foveate, 8 bits"
 YARDSTICK = "Queries pooled by 16"
 _CHECKED_GROUPS = 16
 _MOST_ERROR = 0.03  # well above bfloat16's rounding, and well below a wrong key or scale
@@ -46,6 +47,8 @@ def _lineup(
     for keep in keeps:
         yield OPERATOR, keep, make(contenders.operator, case, keep, "auto")
         yield KERNEL, keep, make(contenders.kernel, case, keep, best)
+        if on_gpu:
+            yield EIGHT_BITS, keep, make(contenders.operator, case, keep, "auto", int8=True)
         if not (on_gpu and with_peers):
             continue
         if best == "hopper":
@@ -64,7 +67,7 @@ def _check(contender: Contender, leaves: list[Tensor]) -> tuple[Tensor, float | 
     upstream[:, rows] = torch.randn_like(upstream[:, rows])
     with timing.PeakMemory(rows.device) as memory:
         out = contender.run(*leaves)
-        dq, dk, dv = torch.autograd.grad(out, leaves, upstream)
+        gradients = torch.autograd.grad(out, leaves, upstream) if contender.trains else ()
     out = out.detach()[:, rows]
     q, k, v = leaves
 
@@ -74,8 +77,8 @@ def _check(contender: Contender, leaves: list[Tensor]) -> tuple[Tensor, float | 
         gradients = torch.autograd.grad(want, last, upstream[:, rows, -1:].to(dtype))
         return [x.detach().float() for x in (want, *gradients)]
 
-    results = zip((out, dq[:, rows], dk, dv), expected(torch.float32), strict=True)
-    for index, (got, want) in enumerate(results):
+    results = out, *(dq[:, rows] for dq in gradients[:1]), *gradients[1:]
+    for index, (got, want) in enumerate(zip(results, expected(torch.float32), strict=False)):
         error = relative_error(got[:, :, -1:], want)
         # Sharp attention can push plain PyTorch past the bound too, in the same precision.
         if not (
@@ -87,7 +90,7 @@ def _check(contender: Contender, leaves: list[Tensor]) -> tuple[Tensor, float | 
 
 
 def measure(contender: Contender, exact: Tensor, with_stages: bool = False) -> dict[str, Any]:
-    leaves = [x.detach().requires_grad_() for x in contender.inputs]
+    leaves = [x.detach().requires_grad_(contender.trains) for x in contender.inputs]
     device, (_, tokens, heads, dim) = exact.device, leaves[0].shape
     checked, memory = _check(contender, leaves)
     latest: list[Tensor] = []
@@ -99,21 +102,20 @@ def measure(contender: Contender, exact: Tensor, with_stages: bool = False) -> d
         torch.autograd.grad(latest[0], leaves, upstream, retain_graph=True)
 
     upstream = torch.randn_like(leaves[0])
-    forward_ms, backward_ms = (milliseconds(call, device) for call in (forward, backward))
     flop = contender.share * tokens**2 * heads * dim
-    row: dict[str, Any] = {
-        "share": contender.share,
-        "error": relative_error(checked, exact),
-        "forward_ms": forward_ms,
-        "backward_ms": backward_ms,
-        "forward_tflops": 4 * flop / forward_ms / 1e9,
-        "backward_tflops": 10 * flop / backward_ms / 1e9,
-        "peak_gib": memory,
-    }
+    row: dict[str, Any] = {"share": contender.share, "error": relative_error(checked, exact)}
+    passes = ("forward", forward, 4), ("backward", backward, 10)
+    for name, call, products in passes[: 1 + contender.trains]:
+        row[f"{name}_ms"] = ms = milliseconds(call, device)
+        row[f"{name}_tflops"] = products * flop / ms / 1e9
+        if with_stages:
+            repeats = max(1, min(10, round(40 / ms)))
+            row.setdefault("stages", {})[name] = timing.stages(call, repeats)
+    if contender.trains:
+        row["peak_gib"] = memory
     if with_stages:
-        repeats = max(1, min(10, round(100 / backward_ms)))
-        row["stages"] = {"forward": timing.stages(forward, repeats)}
-        row["stages"]["backward"] = timing.stages(backward, repeats)
+        with torch.no_grad():
+            row["host_ms"] = timing.host_milliseconds(forward)
     return row
 
 
@@ -142,7 +144,8 @@ def run_case(
         try:
             # A compiled backward pass would otherwise overwrite its saved tensors, and run once.
             with torch._functorch.config.patch(donated_buffer=False):
-                found = measure(make(), exact, with_stages=name in (OPERATOR, KERNEL) and q.is_cuda)
+                staged = name in (OPERATOR, KERNEL, EIGHT_BITS) and q.is_cuda
+                found = measure(make(), exact, staged)
         except Exception as error:
             if name.startswith(OPERATOR):
                 raise
@@ -159,5 +162,6 @@ def run_case(
     for row in timed:
         for ratio, parts in (("forward", ["forward_ms"]), ("both", ["forward_ms", "backward_ms"])):
             fastest = min(sum(baseline[part] for part in parts) for baseline in baselines)
-            row[f"{ratio}_ratio"] = fastest / sum(row[part] for part in parts)
+            if parts[-1] in row:
+                row[f"{ratio}_ratio"] = fastest / sum(row[part] for part in parts)
     return rows

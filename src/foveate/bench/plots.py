@@ -46,8 +46,9 @@ def draw(results: dict[str, Any], path: Path) -> None:
             pair, ("forward_ratio", "both_ratio"), ("Forward", "Forward and backward"), strict=True
         ):
             for name, colour in zip(names, _COLOURS, strict=False):
-                points = sorted((r[x], r[y]) for r in rows if r["name"] == name and shown(r))
-                whole = name in (OPERATOR, f"{OPERATOR}, Triton")
+                own = (row for row in rows if row["name"] == name and shown(row))
+                points = sorted((row[x], row[y]) for row in own if y in row)
+                whole = name.partition(",")[0] == OPERATOR
                 axes.plot(
                     [p[0] for p in points], [p[1] for p in points], "o-" if whole else ".--",
                     color=colour, label=f"{name} ({'all included' if whole else 'kept keys only'})",

@@ -1,13 +1,19 @@
-"""The memory that a call takes, and the kernels that it runs."""
+"""The memory that a call takes, the kernels that it runs, and the host's time for it."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
+from statistics import median
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 _STAGES = {
     "_pool": "pooling",
+    "_count": "scheduling",
+    "_schedule": "scheduling",
+    "_scale": "rounding",
+    "_round": "rounding",
     "_centres": "centres",
     "_normalise": "normalisers",
     "_rank": "scores",
@@ -16,6 +22,8 @@ _STAGES = {
     "_forward": "forward kernel",
     "foveate_forward": "forward kernel",
     "_row_terms": "before backward",
+    "_exponents": "before backward",
+    "_clear": "zeroing",
     "_backward": "backward kernel",
     "foveate_backward": "backward kernel",
     "_finish": "after backward",
@@ -50,3 +58,14 @@ def stages(call: Callable[[], object], repeats: int) -> dict[str, float]:
     for event in trace.key_averages():
         spent[_STAGES.get(event.key, "other")] += event.self_device_time_total
     return {stage: micros / 1000 / repeats for stage, micros in spent.items()}
+
+
+def host_milliseconds(call: Callable[[], object]) -> float:
+    """The median time until `call` returns, in a run too short to fill the GPU's queue."""
+    times = []
+    torch.cuda.synchronize()
+    for _ in range(21):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return 1000 * median(times)

@@ -29,6 +29,10 @@ def bench(
     balance: Annotated[
         bool, Option("--balance", help="Time each of 8 ranks' share of skewed heads instead.")
     ] = False,
+    fit: Annotated[
+        bool,
+        Option("--fit", help="Run models of published shapes in smaller cards' memory instead."),
+    ] = False,
     grid: Annotated[
         list[str] | None, Option(help="TxHxW in tokens; may be repeated. 21x45x80 on a GPU.")
     ] = None,
@@ -59,6 +63,8 @@ def bench(
     from foveate.devices import best_device
     from foveate.files import format_of
 
+    if fit:
+        return _fit()
     if balance:
         return _balance([(heads or 12, math.prod(size)) for size in grids])
     if pipeline is not None or (show is not None and format_of(show) == "foveate-curves"):
@@ -147,11 +153,36 @@ def _balance(cases: list[tuple[int, int]]) -> None:
             )
 
 
+def _fit() -> None:
+    from foveate.bench import fitting
+    from foveate.devices import best_device, device_name
+
+    if (device := best_device()).type != "cuda":
+        raise ValueError("--fit needs a GPU, with 80 GB for the largest case")
+    for name, gib in fitting.CASES:
+        row = fitting.measure(fitting.MODELS[name], gib)
+        plain, ours, decoding = row["diffusers"], row["foveate"], row["decoding"]
+        steps = ", ".join(f"{kind} {seconds:.2f}" for kind, seconds in ours["step_seconds"].items())
+        cells = [
+            ["prompt", row["prompt"], f"{row['prompt']['seconds']:.1f}"],
+            ["a step of diffusers", plain, f"{plain['step_seconds']:.2f}"],
+            ["steps of Foveate", ours, steps],
+            ["decoding" + " in tiles" * decoding["tiles"], decoding, f"{decoding['seconds']:.1f}"],
+        ]
+        print_table(
+            f"{name} in {gib} GiB of {device_name(device)}, --offload {row['offload']}",
+            ("", "peak GiB", "seconds"),
+            [[stage, f"{found['peak_gib']:.1f}", seconds] for stage, found, seconds in cells],
+        )
+        print(f"Cache: {ours['cache']}")
+
+
 _COLUMNS = {
     "share": ("keys", "{:.1%}"),
     "error": ("error", "{:.3f}"),
     "forward_ms": ("fwd ms", "{:.2f}"),
     "backward_ms": ("bwd ms", "{:.2f}"),
+    "host_ms": ("host ms", "{:.2f}"),
     "forward_tflops": ("fwd TF/s", "{:.0f}"),
     "backward_tflops": ("bwd TF/s", "{:.0f}"),
     "forward_ratio": ("fwd", "{:.2f}×"),

@@ -1,0 +1,208 @@
+"""Whether published models fit on common cards: random weights of their shapes, under a cap.
+
+Each goes the way of `foveate generate`. Random weights give the policy nothing to go by, so its
+plans are replaced by those that fill the cache and then use it.
+"""
+
+import copy
+import dataclasses
+import functools
+import gc
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import diffusers
+import torch
+import transformers
+from torch import nn
+
+from foveate.data.encoders import Pretrained
+from foveate.devices import best_device, compute_dtype
+from foveate.generate.additions import Additions
+from foveate.generate.requests import Request
+from foveate.generate.samplers import Sampler
+from foveate.pipelines import memory
+from foveate.pipelines.spec import SLOTS
+from foveate.policy.attention import TRIAL_KEEP
+from foveate.policy.config import Config
+from foveate.policy.plans import Action, StepPlan
+from foveate.runtime.runner import Variant
+
+STEPS = "first step", "anchors", "sparse"
+_CALLS = 2  # in a guided step
+_UMT5 = {"vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+
+
+class Published(NamedTuple):
+    """How a Wan's configurations differ from diffusers' defaults, and the video that is made."""
+
+    transformer: dict[str, Any]
+    vae: dict[str, Any]
+    pipeline: dict[str, Any]
+    video: dict[str, int]
+    text_encoder: dict[str, int] = _UMT5
+
+
+_VAE_5B = {"base_dim": 160, "decoder_base_dim": 256, "is_residual": True, "patch_size": 2}
+_VAE_5B |= {"z_dim": 48, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+_LATENTS_5B = {"in_channels": 48, "out_channels": 48}
+MODELS = {
+    "Wan 2.1 1.3B": Published(
+        {"num_attention_heads": 12, "num_layers": 30, "ffn_dim": 8960}, {}, {}, {}
+    ),
+    "Wan 2.2 TI2V-5B": Published(
+        {"num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, **_LATENTS_5B},
+        {**_VAE_5B, "latents_mean": [0.0] * 48, "latents_std": [1.0] * 48},
+        {"expand_timesteps": True},
+        {},
+    ),
+    "Wan 2.2 A14B": Published({}, {}, {"boundary_ratio": 0.875}, {"height": 720, "width": 1280}),
+}
+CASES = ("Wan 2.1 1.3B", 8), ("Wan 2.2 TI2V-5B", 24), ("Wan 2.2 A14B", 80), ("Wan 2.2 A14B", 24)
+"""A model, and a card's GiB."""
+
+
+def _random(build: Callable[[], nn.Module], dtype: torch.dtype) -> Any:
+    """A model on the host. Weights of one shape share their memory there, and not on the card."""
+    with torch.device("meta"):
+        model = build()
+
+    @functools.cache
+    def drawn(shape: torch.Size, dtype: torch.dtype, scales: bool) -> torch.Tensor:
+        x = torch.randn(shape, dtype=dtype, device=best_device()).mul_(shape[1:].numel() ** -0.5)
+        x = x.mul_(0.1).add_(scales) if len(shape) == 1 else x
+        return torch.empty_like(x, device="cpu", pin_memory=x.is_cuda).copy_(x)
+
+    in_full = getattr(model, "_keep_in_fp32_modules", None) or ()
+    weights = {}
+    for name, x in model.state_dict().items():
+        exact = isinstance(model, diffusers.ModelMixin) and {*name.split(".")} & {*in_full}
+        weights[name] = drawn(x.shape, torch.float32 if exact else dtype, name.endswith("weight"))
+    model.load_state_dict(weights, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def _transformer(config: dict[str, Any]) -> Any:
+    kind = diffusers.WanTransformer3DModel
+    model = _random(lambda: kind(**config), compute_dtype(best_device()))
+    model.rope = kind(**{**config, "num_layers": 0}).rope  # whose tables are no weights
+    return model
+
+
+class _Encoder(Pretrained):
+    """For a `folder` with no weights."""
+
+    def __init__(self, folder: Path, model: Published) -> None:
+        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 5.0}
+        scheduler = diffusers.UniPCMultistepScheduler(**flow)
+        scheduler.save_config(folder / "scheduler")
+        index = {"_class_name": "WanPipeline", "scheduler": ["diffusers", type(scheduler).__name__]}
+        (folder / "model_index.json").write_text(json.dumps(index | model.pipeline))
+        vae = _random(lambda: diffusers.AutoencoderKLWan(**model.vae), torch.float32)
+        vae.save_config(folder / "vae")
+        super().__init__(str(folder))
+        config = transformers.UMT5Config(**model.text_encoder)
+        text = _random(lambda: transformers.UMT5EncoderModel(config), compute_dtype(self.device))
+        text.encoder.embed_tokens.weight = text.shared.weight
+        parts = transformers.ByT5Tokenizer(), text, None, copy.deepcopy(scheduler)
+        self._parts[self.spec.TEXT_PARTS] = diffusers.WanPipeline(*parts)
+        vars(self)["_vae"] = memory.tile_when_full(vae)
+
+
+def _filling(plan: StepPlan, step: int) -> StepPlan:
+    """After the first step, every layer that has a cache anchors, and then reuses that."""
+    if step == 0:
+        return plan
+    cached = Action.ANCHOR if step == 1 else Action.REUSE
+    layers = (
+        dataclasses.replace(
+            layer,
+            action=cached if number < plan.storage.layers else Action.SPARSE,
+            keep=(TRIAL_KEEP,),
+            error=0.0,
+            trial=False,
+            int8=False,
+        )
+        for number, layer in enumerate(plan.layers)
+    )
+    return dataclasses.replace(plan, layers=tuple(layers))
+
+
+class _Stopped(Exception):
+    pass
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+@contextmanager
+def _measured(row: dict[str, Any], stage: str) -> Iterator[None]:
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    row[stage], start = {}, _now()
+    yield
+    row[stage]["seconds"] = _now() - start
+    row[stage]["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
+
+
+def _calls(sampler: Sampler, request: Request, count: int) -> list[float]:
+    """The seconds of the transformer's first `count` calls, after which the request is stopped."""
+    times = [_now()]
+
+    def called(*_: object) -> None:
+        times.append(_now())
+        if len(times) > count:
+            raise _Stopped
+
+    with sampler.pipeline.transformer.register_forward_hook(called), suppress(_Stopped):
+        sampler.denoise(request, None)
+    return torch.tensor(times, dtype=torch.float64).diff().tolist()
+
+
+def measure(model: Published, gib: float) -> dict[str, Any]:
+    """Seconds and peak memory for the prompt, denoising without and with Foveate, and decoding."""
+    device, row = best_device(), dict[str, Any]()
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            whole = torch.cuda.get_device_properties(device).total_memory
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / whole))
+            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+        encoder = _Encoder(Path(stack.enter_context(tempfile.TemporaryDirectory())), model)
+        slots = SLOTS[: 1 + (encoder.spec.boundary is not None)]
+        sampler = Sampler({slot: _transformer(model.transformer) for slot in slots}, encoder, None)
+        sizes = memory.sizes_of(sampler.pipeline)
+        row["offload"] = memory.needed_offload(sizes, memory.capacity(device)[1])
+        Additions().equip(sampler.pipeline, compute_dtype(device))
+        request = sampler.request(prompt="A dog runs on a beach.", **model.video)
+
+        with _measured(row, "prompt"):
+            sampler.prepare(request)
+        filling = Variant(replan=_filling)
+        if device.type == "cuda":  # a small video brings the weights and compiles the kernels
+            side = 32 * encoder.latents.in_space
+            small: Any = {"frames": 77, "height": side, "width": side}
+            with sampler.accelerated(Config(), filling):
+                _calls(sampler, dataclasses.replace(request, **small), _CALLS * len(STEPS))
+        with _measured(row, "diffusers"):
+            row["diffusers"]["step_seconds"] = _CALLS * _calls(sampler, request, _CALLS)[-1]
+        with _measured(row, "foveate"), sampler.accelerated(Config(), filling) as handle:
+            steps = torch.tensor(_calls(sampler, request, _CALLS * len(STEPS))).view(-1, _CALLS)
+        report = handle.report()
+        row["foveate"] |= {"cache": report.cache, "sparse_calls": report.sparse_calls}
+        row["foveate"]["step_seconds"] = dict(zip(STEPS, steps.sum(1).tolist(), strict=True))
+        with _measured(row, "decoding"):
+            size = encoder.latents.shape(request.frames, request.height, request.width)
+            sampler.decode(torch.randn(size, device=device), request)
+        row["decoding"]["tiles"] = encoder.vae.use_tiling
+    return row
