@@ -1,10 +1,12 @@
 import json
+import runpy
 import subprocess
 import sys
 
 import pytest
 from typer.testing import CliRunner
 
+import foveate
 from foveate import cli
 from foveate.bench import curves
 
@@ -112,3 +114,12 @@ def test_mistakes_are_named(words, cause, tmp_path):
 
 def test_balance_times_planned_and_plain_assignments():
     assert bench("--balance", "--grid", "1x16x16", "--heads", 9).count("by index") == 3
+
+
+def test_a_calibration_is_run_beside_the_presets(subject, tmp_path, short_is_long):
+    pipe, requests, decode = runpy.run_path(subject.rpartition(":")[0])["subject"]()
+    requests = [{**each, "num_inference_steps": 3} for each in requests.values()]
+    foveate.calibrate(pipe, requests, 30, decode=decode).save(file := tmp_path / "c.safetensors")
+    out = tmp_path / "videos.json"
+    bench(subject, "--out", out, "--steps", 3, "--calibration", file, "--only", "* to 30 dB")
+    assert [row["request"]["calibration"] for row in curves.load(out)["rows"]] == ["followed"] * 2

@@ -58,7 +58,7 @@ def test_the_kernels_callers_only_allocate_and_launch(on_cpu, monkeypatch, backe
             launches.append(self)
             return self
 
-        def __getitem__(self, grid):
+        def __getattr__(self, name):
             return self
 
     class Watch(TorchDispatchMode):

@@ -195,7 +195,10 @@ def measure(model: Published, gib: float) -> dict[str, Any]:
             with sampler.accelerated(Config(), filling):
                 _calls(sampler, dataclasses.replace(request, **small), _CALLS * len(STEPS))
         with _measured(row, "diffusers"):
-            row["diffusers"]["step_seconds"] = _CALLS * _calls(sampler, request, _CALLS)[-1]
+            (seconds,) = _calls(sampler, request, 1)
+            if seconds < 5:  # then the first call of a size is noticeably slower
+                seconds = _calls(sampler, request, _CALLS)[-1]
+            row["diffusers"]["step_seconds"] = _CALLS * seconds
         with _measured(row, "foveate"), sampler.accelerated(Config(), filling) as handle:
             steps = torch.tensor(_calls(sampler, request, _CALLS * len(STEPS))).view(-1, _CALLS)
         report = handle.report()

@@ -4,15 +4,17 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import diffusers
 from diffusers import DiffusionPipeline, ModelMixin
 
-from foveate.integrations.apply import attach
+from foveate.integrations.apply import apply, attach
 from foveate.pipelines.spec import SLOTS
 from foveate.policy.config import PRESETS, Config
 from foveate.policy.plans import Rules
+from foveate.runtime import calibration
 from foveate.runtime.handle import Handle
 from foveate.runtime.runner import Variant
 
@@ -38,6 +40,12 @@ def transformers_of(pipeline: DiffusionPipeline) -> list[ModelMixin]:
 def foveate_with(name: str, setting: str, config: Config, rules: Rules | None = None) -> Method:
     variant = Variant(rules or Rules())
     return Method(name, setting, lambda pipeline: attach(pipeline, config, variant=variant))
+
+
+def with_calibration(path: Path) -> Method:
+    found = calibration.load(path)
+    enabled = functools.partial(apply, calibration=found)
+    return Method(f"{FOVEATE} calibrated", f"to {found.target:g} dB", enabled)
 
 
 @contextmanager

@@ -15,7 +15,15 @@ import torch
 from torch import Tensor
 
 from foveate.bench import curves
-from foveate.bench.methods import FOVEATE, PEERS, Method, all_methods, foveate_with, transformers_of
+from foveate.bench.methods import (
+    FOVEATE,
+    PEERS,
+    Method,
+    all_methods,
+    foveate_with,
+    transformers_of,
+    with_calibration,
+)
 from foveate.bench.suite import versions
 from foveate.devices import best_device, device_name
 from foveate.files import check_writable, write_json
@@ -29,9 +37,9 @@ from foveate.progress import say
 _WARM_UP_STEPS = 4
 
 
-def chosen_methods(patterns: Sequence[str]) -> list[Method]:
+def chosen_methods(patterns: Sequence[str], calibration: Path | None = None) -> list[Method]:
     """Those whose names and settings match any of the `patterns`, or all."""
-    methods = all_methods()
+    methods = [*all_methods(), *([with_calibration(calibration)] if calibration else [])]
     for pattern in patterns:
         if not fnmatch.filter(map(str, methods), pattern):
             raise ValueError(
@@ -71,9 +79,8 @@ class _Bench:
             return
         self._warm.append(key)
         methods = [method]
-        if ours:  # forced, so that every kernel runs however few the steps
-            forced = Config(dispatch="sparse", reuse=True, tolerance=1.0)
-            configs = forced, dataclasses.replace(forced, cache_gib=0, offload_gib=0)
+        if ours:  # so that every kernel runs, however few the steps
+            configs = Config(tolerance=1.0), Config(dispatch="sparse", reuse=True, tolerance=1.0)
             methods = [foveate_with(FOVEATE, "", config) for config in configs]
         for each in methods:
             self.make(case, each, _WARM_UP_STEPS)

@@ -23,6 +23,7 @@ def bench(
     only: Annotated[
         list[str] | None, _videos("The methods to run, such as 'SeaCache *'; may be repeated.")
     ] = None,
+    calibration: Annotated[Path | None, _videos("Also run Foveate with this file.")] = None,
     compile: Annotated[
         bool | None, _videos("The blocks; by default on a GPU.", "--compile/--no-compile")
     ] = None,
@@ -57,7 +58,7 @@ def bench(
     grids: list[Any] = [options.numbers("--grid", text, "21x45x80") for text in grid or []]
     if sweep and (grid or keep or heads or head_dim != 128):
         raise ValueError("--sweep chooses the grids, shares and heads itself")
-    if pipeline is None and (prompt or prompts or only or video):
+    if pipeline is None and (prompt or prompts or only or calibration or video):
         raise ValueError("these options are for whole videos; give a PIPELINE")
     from foveate.bench import plots, suite
     from foveate.devices import best_device
@@ -73,7 +74,9 @@ def bench(
         if show is not None:
             results = curves.load(show)
         else:
-            results = _compare(str(pipeline), prompt, prompts, only, compile, video, out)
+            results = _compare(
+                str(pipeline), prompt, prompts, only, calibration, compile, video, out
+            )
         _print_curves(results)
         return None if plot is None else curves.draw(results, plot)
 
@@ -106,6 +109,7 @@ def _compare(
     prompt: list[str] | None,
     prompts: Path | None,
     only: list[str] | None,
+    calibration: Path | None,
     compiles: bool | None,
     video: options.Flags,
     out: Path,
@@ -117,7 +121,7 @@ def _compare(
     texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
     compiles = best_device().type == "cuda" if compiles is None else compiles
     about = {"pipeline": pipeline, "video": video, "compiled": compiles}
-    methods = videos.chosen_methods(only or ())
+    methods = videos.chosen_methods(only or (), calibration)
     return videos.run(lambda: subjects.load_subject(pipeline, texts, video), about, methods, out)
 
 
@@ -163,7 +167,7 @@ def _fit() -> None:
         row = fitting.measure(fitting.MODELS[name], gib)
         plain, ours, decoding = row["diffusers"], row["foveate"], row["decoding"]
         steps = ", ".join(f"{kind} {seconds:.2f}" for kind, seconds in ours["step_seconds"].items())
-        cells = [
+        cells: list[Any] = [
             ["prompt", row["prompt"], f"{row['prompt']['seconds']:.1f}"],
             ["a step of diffusers", plain, f"{plain['step_seconds']:.2f}"],
             ["steps of Foveate", ours, steps],

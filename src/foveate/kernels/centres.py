@@ -77,8 +77,9 @@ def centres(q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     groups = order.shape[0] // kernels.GROUP
     means = q.new_empty(batch, groups * kernels.CENTRES, heads, dim)
     sizes = q.new_empty(batch, heads, groups * kernels.CENTRES, dtype=torch.float32)
+    registers = 96 if dim <= 128 else 255  # few, so that more programs hide each other's waits
     launch(
         _centres, batch * groups * heads, strided(q), order, strided(means), sizes, heads, groups,
-        dim, padded(dim), num_warps=4, num_stages=1,
+        dim, padded(dim), num_warps=4, num_stages=1, maxnreg=registers,
     )  # fmt: skip
     return means, sizes

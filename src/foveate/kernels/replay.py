@@ -27,7 +27,13 @@ def launch(kernel: Any, programs: int, *arguments: object, **options: int) -> No
     """Run a Triton kernel. A tensor among the `arguments` stands alone, or first in a tuple."""
     compiled = kernel[(programs,)](*arguments, **options)
     if (launches := _RECORDED.get()) is not None:
-        launches.append((compiled[(programs, 1, 1)], arguments))
+        launches.append((_launcher(compiled, programs), arguments))
+
+
+def _launcher(compiled: Any, programs: int) -> Launcher:
+    """As Inductor launches a compiled kernel. Triton's hooks would take as long again."""
+    run, code = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    return lambda *arguments, stream: run(programs, 1, 1, stream, *code, *arguments)
 
 
 def launch_by_address(launcher: Launcher, arguments: Sequence[Tensor | int]) -> None:

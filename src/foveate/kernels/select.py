@@ -35,24 +35,27 @@ _RANK_BYTES = 256 * 2**20
 
 
 class _Tiles(NamedTuple):
+    """`keys` are ranked at once, and `sampled` ones added to the normalisers."""
+
     groups: int
     keys: int
     warps: int
     stages: int
+    sampled: int
 
 
 def _tiles(device: torch.device, width: int) -> _Tiles:
     """The largest tiles whose pooled queries, keys in flight and ranks fit in shared memory."""
     for tiles in (
-        _Tiles(128, 64, 8, 3),
-        _Tiles(64, 64, 4, 2),
-        _Tiles(64, 32, 4, 2),
-        _Tiles(32, 32, 4, 2),
+        _Tiles(128, 64, 8, 3, 128),
+        _Tiles(64, 64, 4, 2, 64),
+        _Tiles(64, 32, 4, 2, 32),
+        _Tiles(32, 32, 4, 2, 32),
     ):
         operands = (tiles.groups * kernels.CENTRES + tiles.keys * tiles.stages) * width * 2
         if operands + tiles.groups * tiles.keys * 4 <= card(device).shared_memory:
             return tiles
-    return _Tiles(16, 32, 4, 1)
+    return _Tiles(16, 32, 4, 1, 32)
 
 
 @triton.jit(do_not_specialize=["heads", "runs", "count"])
@@ -216,7 +219,7 @@ def aim(
     normalisers, thresholds = torch.empty_like(sizes), rows.new_empty(batch, heads, groups)
     launch(
         _normalise, lanes * triton.cdiv(runs, 64), strided(means), sizes, strided(k), rows,
-        normalisers, heads, runs, count, *shape[:2], tiles.keys, num_stages=tiles.stages,
+        normalisers, heads, runs, count, *shape[:2], tiles.sampled, num_stages=tiles.stages,
     )  # fmt: skip
     parts = head_slices(lanes, groups * kernels.SAMPLE * 4, _RANK_BYTES)
     ranks = rows.new_empty(triton.cdiv(lanes, len(parts)), groups, kernels.SAMPLE)

@@ -1,6 +1,6 @@
 """What each way of attending costs, from sizes alone, so that no plan depends on a timing.
 
-The constants are those of `foveate bench` on an H200.
+The constants are those of `foveate bench` on an H100 and an H200.
 """
 
 import math
@@ -16,7 +16,7 @@ _SELECTION_MEMORY = 0.25  # of the card
 _PER_KEY = {"hopper": 0.96, "triton": 1.6, "reference": 3.4}
 _INT8_SAVING = {"hopper": 0.14, "triton": 0.14, "reference": 0.0}  # of the time for keys
 _LINEAR = 1.5  # a layer's other work, with its norms, over its products at attention's speed
-_LAUNCH_SECONDS = 1.2e-3  # what the host spends on a sparse call
+_LAUNCH_SECONDS = 1.2e-3, 2.7e-3  # the host's, for a checked sparse call: plain, and repaired
 _CLUSTERING = 112  # products of a query in `centres`, as a count of keys attended
 
 # The time of a dense backend whose name has this word, over that of PyTorch's best: on Hopper, and
@@ -102,9 +102,11 @@ def estimate(shape: Shape, device: Device, ranks: int = 1, dense_backend: str = 
     if device.flops is not None:
         # Passes over q, k and v weigh less as the sequence grows. A host that launches more slowly
         # than the card works sets the pace.
-        launches = _LAUNCH_SECONDS * device.flops * ranks / dense
-        select, fixed = 0.02 + 900 / tokens, 0.02 + 1000 / tokens + max(0.0, launches - other)
-        ordering, moving, repairing = 750 / tokens, 300 / tokens, 1200 / tokens
+        plain, repaired = (
+            max(0, s * device.flops * ranks / dense - other) for s in _LAUNCH_SECONDS
+        )
+        select, fixed = 0.02 + 900 / tokens, 0.02 + 1000 / tokens + plain
+        ordering, moving, repairing = 750 / tokens, 300 / tokens, 1500 / tokens + repaired - plain
     times = (each for word, each in _DENSE_TIMES.items() if word in dense_backend)
     unit = next(times, (1.0, 1.0))[device.backend != "hopper"]
     costs = Costs(

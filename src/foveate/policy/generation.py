@@ -27,8 +27,7 @@ FEW_STEPS = 10
 # These were fitted on small trained models. None depends on a count of steps.
 _PRICE, _PRICE_POWER = 0.06, 2.5  # at a tolerance of 0.14, and how it grows with the tolerance
 _ATTENTION_GAIN = 0.8  # the error of the model's output, over the mean one of its attention
-_REPAIRED = 0.6
-_WEIGHTED = 1.0
+_REPAIRED = 0.65  # what the repair leaves of that gain, since random errors partly cancel
 _ALIKE = 6.4  # the distance over which attention errs alike, so that its errors add up unsquared
 _USUAL_ATTENTION = 0.4  # its time in a computed step, where it may be sparse
 _NEGLIGIBLE = 1e-7  # a size
@@ -118,7 +117,7 @@ def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan,
         return StepPlan((), history.stretch, blend), history
 
     spans = _spans(levels, computed, forecasts)
-    gains = _ATTENTION_GAIN * _REPAIRED**setup.repairs * weight(levels[computed]) ** _WEIGHTED
+    gains = _ATTENTION_GAIN * _REPAIRED**setup.repairs * np.sqrt(weight(levels[computed]))
     prices = gains**2 * spans * _ALIKE * (costs.other + 1) / price
     if not rules.weighting:
         prices = np.full(len(computed), (costs.other + 1) / price)  # about the mean over a request
