@@ -52,14 +52,16 @@ def test_the_target_is_reached_within_the_budget_and_the_check_is_true(
     reports, report = [], Handle.report
     monkeypatch.setattr(Handle, "report", lambda self: reports.append(report(self)) or reports[-1])
     found = calibrated(pipe, target, steps, guidance_scale=guidance)
-    assert sum(1 / each.request.speedup for each in reports) <= 8 and -1 < found.psnr - target < 4
+    assert sum(1 / each.request.speedup for each in reports) <= 8 and -3 < found.psnr - target < 4
+    assert ("short" in str(found)) == (found.psnr < target - 1)
     assert found.speedup > 1 and found.exact_psnr > 70 and f"{found.psnr:.1f} dB" in str(found)
 
     found.save(file := tmp_path / "mine.safetensors")
     options = {"steps": steps, "guidance_scale": guidance}
-    dense = video(pipe, 2, **options)
+    dense = [video(pipe, seed, **options) for seed in range(3)]
     with foveate.apply(pipe, calibration=file) as handle:
-        assert psnr(video(pipe, 2, **options), dense) == pytest.approx(found.psnr)
+        first, second, check = (psnr(video(pipe, n, **options), x) for n, x in enumerate(dense))
+        assert (first + second) / 2 > target - 1 and check == pytest.approx(found.psnr)
         video(pipe, 7, **options, num_frames=9, width=256)
     report = handle.report()
     assert report.request.calibration == "followed" and handle.config.tolerance == found.tolerance

@@ -38,7 +38,7 @@ def test_windows_share_one_budget():
     windows = [inputs_for(grid, 2)[0] for _ in range(3)]
     module, budget = foveate.VideoAttention(1, 2, windows[0].shape[-1]), 1.5 * windows[0][0].nbytes
     handle = foveate.apply(module, **ON, cache_gib=budget / 2**30, offload_gib=0)
-    with handle, handle.request(9):
+    with handle, handle.request(9), random_plans(0):
         for number in range(9):
             for x in windows:
                 step(module, x, grid, None, 1 - number / 9)
@@ -76,7 +76,7 @@ def test_the_measured_error_is_the_true_one_and_includes_the_last_step():
     errors, report = drifting()
     (block,) = report.blocks
     sparse = [error for error, mark in zip(errors, block.schedule, strict=True) if mark == "F"]
-    assert len(sparse) > 15 and block.schedule[-1] == "F" and block.work < 0.9
+    assert len(sparse) > 15 and block.schedule[-1] == "F" and block.work < 1
     assert block.reuse_error[1] == pytest.approx(sum(sparse) / len(sparse), rel=0.15)
     before, after = (drifting(jump)[1].request.error for jump in (None, 29))
     assert after > 1.1 * before

@@ -48,8 +48,9 @@ def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> 
     requests = [sampler.request(prompt=prompt, seed=seed) for seed, prompt in enumerate(prompts)]
     with sampler.accelerated(sampler.attention):
         write_video(out / SAMPLE, sampler(requests[0]), sampler.fps)
-    subject, reusing = of_sampler(sampler, requests), changed(sampler.attention, reuse=True)
-    comparison = compare_subject(subject, reusing, Variant(), out / "compare")
+    # Training forced sparse attention. At this size the policy may find dense faster.
+    fastest = changed(sampler.attention, dispatch="auto", reuse=True)
+    comparison = compare_subject(of_sampler(sampler, requests), fastest, Variant(), out / "compare")
     write_report(run, out / REPORT, out / "compare")
 
     lines = read_metrics(run / runs.METRICS)
