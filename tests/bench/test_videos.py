@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 import foveate
 from foveate import cli
 from foveate.bench import curves
+from tests import processes, wans
+from tests.distributed.layouts import cluster_file
 
 SOURCE = """
 import torch
@@ -123,3 +125,20 @@ def test_a_calibration_is_run_beside_the_presets(subject, tmp_path, short_is_lon
     out = tmp_path / "videos.json"
     bench(subject, "--out", out, "--steps", 3, "--calibration", file, "--only", "* to 30 dB")
     assert [row["request"]["calibration"] for row in curves.load(out)["rows"]] == ["followed"] * 2
+
+
+def test_bytes_between_nodes_are_counted_on_several_ranks(subject, tmp_path):
+    out, only = tmp_path / "nodes.json", ("Foveate fast", "* eight bits", "D* fast", "* 0.45*")
+    with cluster_file(ranks_per_node=1, between_gb=0.01) as file:
+        words = subject, "--out", out, "--cluster", file, *(f"--only={each}" for each in only)
+        assert processes.as_ranks(2, bench, *words) == [0, 0]
+        with pytest.raises(ValueError, match="several ranks"):
+            bench(*words)
+    rows = curves.load(out)["rows"]
+    config = wans.smooth_pipeline().transformer.config
+    # Of q, k, v and the output, half of the floats cross.
+    block = 4 * (3 * 4 * 6) * config.num_attention_heads * config.attention_head_dim * 4 / 2
+    assert {row["dense_bytes"] / row["dense_blocks_run"] for row in rows} == {block}
+    ours, far_groups, unrounded, sea = curves.points(rows)
+    assert ours.speed > 1.2 * unrounded.speed > 1.2 and min(far_groups.speed, sea.speed) > 1
+    assert ours.psnr > 30 and "fewer bytes" in bench("--show", out, "--plot", tmp_path / "a.png")

@@ -195,7 +195,17 @@ def run_all(*checks):
     [
         (2, [models, compiled, layouts.long_video, layouts.cap]),
         (3, [models, features, guidance, across.frozen]),
-        (4, [models, replicas, memory, layouts.predicted_bytes, across.moving]),
+        (
+            4,
+            [
+                models,
+                replicas,
+                memory,
+                layouts.predicted_bytes,
+                across.moving,
+                across.between_nodes,
+            ],
+        ),
         (8, [models, across.frozen]),
     ],
 )

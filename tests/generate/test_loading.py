@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import foveate
 from foveate import Config
 from foveate.data import runs
 from foveate.generate.loading import load_sampler, load_subject
@@ -210,3 +211,10 @@ def test_a_sharded_hub_model_in_the_cache_works_offline(pretrained, tmp_path, mo
     sampler = load_sampler("some/wan")
     latents = sampler.denoise(request := sampler.request(prompt="cat", **SIZE), None)
     assert torch.equal(latents, theirs(pipe)) and len(sampler.decode(latents, request)) == 5
+
+
+def test_the_cache_leaves_room_for_one_of_two_offloaded_transformers(two):
+    pipe = load_sampler(str(two), offload="model").pipeline
+    with foveate.apply(pipe) as handle:
+        one = sum(weight.nbytes for weight in pipe.transformer.parameters())
+        assert {runner.taken().weights for runner in handle._runners.values()} == {one}

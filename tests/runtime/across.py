@@ -1,11 +1,16 @@
 """Checks of reuse, which every rank of a group runs."""
 
 import itertools
+from unittest import mock
 
+import pytest
 import torch
 
 import foveate
 from foveate import ranks
+from foveate.policy import attention
+from foveate.policy.plans import Action, LayerPlan
+from foveate.runtime import far_groups
 from tests import oracle, wans
 from tests.distributed import traces
 from tests.distributed.layouts import cluster_file, inputs_for
@@ -70,7 +75,8 @@ def moving(group):
                 got = wans.sample(pipe, (4, 8, 16), steps=20, callback_on_step_end=note_traffic)
             assert oracle.error(got, want) < 0.05
             found[name] = handle.report()
-    assert 0 < found["reuse"].bytes_between_nodes < 0.5 * found["dense"].bytes_between_nodes
+    dense, reusing = ranks.tally(*(report.bytes_between_nodes for report in found.values()))
+    assert 0 < reusing < 0.5 * dense
     silent = [before == after for before, after in itertools.pairwise(sent)]
     assert any(silent) and silent == [mark == "." for mark in found["reuse"].request.schedule]
 
@@ -79,3 +85,50 @@ def moving(group):
     report = handle.report()
     assert report.skipped_calls and report.sparse_calls
     assert report.sparse_calls + report.dense_calls == 2 * (report.request.computed_steps + 1)
+
+
+def between_nodes(group):
+    """Eight bits cut the bytes, and the report counts their error. Far states follow near ones."""
+    x, _ = inputs_for(GRID, 4)
+    module, want = foveate.VideoAttention(1, 4, x.shape[-1]), oracle.dense(*x[:3].double())
+
+    def run(layout, tolerance):
+        options = {"layout": layout, "cluster": file, "tolerance": tolerance, **DENSE}
+        handle = foveate.apply(
+            module, group=group, reuse=True, cache_gib=0, offload_gib=0, **options
+        )
+        with handle, handle.request(2):
+            step(module, x, GRID, None, 1.0)
+            first = handle.report().bytes_between_nodes
+            error = oracle.error(step(module, x, GRID, None, 0.5), want)
+        report = handle.report()
+        return report.bytes_between_nodes - first, error, report.request.error
+
+    with cluster_file(ranks_per_node=2, between_gb=0.01) as file:
+        for layout in ("heads", "sequence"):
+            (whole, exact, none), (sent, error, counted) = run(layout, 1e-6), run(layout, 0.5)
+            assert sent == pytest.approx(whole * 1.03 / x.itemsize, rel=0.05), layout
+            assert exact < error < 0.03 and none == 0 < counted
+
+        # All values move alike, so half of a stored state's error is made up for.
+        moved = x.clone()
+        moved[2] += 1
+        errors = []
+        for alignment in (0.0, 0.5):
+            options = {"layout": "sequence", "cluster": file, "reuse": True, **DENSE}
+            handle = foveate.apply(module, group=group, **options)
+            aligned = mock.patch.object(far_groups, "_ALIGNMENT", alignment)
+            with handle, aligned, every_far_group_stale(), handle.request(3):
+                outputs = [
+                    step(module, y, GRID, None, 1 - n / 3) for n, y in enumerate((x, x, moved))
+                ]
+            errors.append(oracle.error(outputs[-1], want + 1))
+        assert errors[0] > 0.1 and errors[1] == pytest.approx(errors[0] / 2, rel=0.05)
+
+
+def every_far_group_stale():
+    def plan_layers(setup, known, step, *_):
+        stale = setup.storage.bands if step.earlier == 2 else ()
+        return (LayerPlan(Action.DENSE, stale=stale),)
+
+    return mock.patch.object(attention, "plan_layers", plan_layers)

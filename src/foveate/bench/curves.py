@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from foveate.bench.methods import FOVEATE, PEERS, SMALL_CACHE
+from foveate.bench.methods import FAR_GROUPS, FOVEATE, PEERS, SMALL_CACHE
 from foveate.files import read_json, replacing
 from foveate.policy.budget import between
 
 FORMAT = "foveate-curves", 1
 _STYLES = {FOVEATE: ("#c2410c", "o-"), SMALL_CACHE: ("#f59e0b", "o:")}
 _STYLES |= zip(PEERS, (("#1d4ed8", "s-"), ("#047857", "^-"), ("#57534e", "v-")), strict=True)
+_STYLES[FAR_GROUPS] = "#7e22ce", "d-"
 
 
 class Point(NamedTuple):
-    """A method at one setting, as means over the prompts. What no row has is None."""
+    """A method at one setting, as means over the prompts. What no row has is None.
+
+    Where the rows count bytes, `speed` is how many times fewer they are than dense attention's.
+    """
 
     method: str
     setting: str
@@ -44,12 +48,13 @@ def points(rows: Sequence[dict[str, Any]]) -> list[Point]:
     found = []
     for key in dict.fromkeys((row["method"], row["setting"]) for row in rows):
         own = [row for row in rows if (row["method"], row["setting"]) == key]
-        psnrs, ssims, works, peaks, seconds, dense = (
+        cost = "bytes" if any("bytes" in row for row in own) else "seconds"
+        psnrs, ssims, works, peaks, costs, dense = (
             [row[name] for row in own if row.get(name) is not None]
-            for name in ("psnr", "ssim", "work", "peak_gib", "seconds", "dense_seconds")
+            for name in ("psnr", "ssim", "work", "peak_gib", cost, f"dense_{cost}")
         )
         why = None if ssims else own[0]["not_applicable"]
-        speed = sum(dense) / sum(seconds) if seconds else None
+        speed = sum(dense) / sum(costs) if costs else None
         psnr, ssim, work = (fmean(each) if each else None for each in (psnrs, ssims, works))
         lowest, peak = min(psnrs, default=None), max(peaks, default=None)
         found.append(Point(*key, why, speed, psnr, lowest, ssim, work, peak))
@@ -88,6 +93,10 @@ def draw(results: dict[str, Any], path: Path) -> None:
             place = point.speed, point.psnr
             axes.annotate(point.setting, place, (6, 6), textcoords="offset points")
     axes.set(xlabel=f"speed of denoising over dense, on {results['device']}")
+    if "ranks" in results:
+        axes.set(
+            xlabel=f"fewer bytes between nodes than the best dense layout, {results['ranks']} ranks"
+        )
     axes.set(ylabel="PSNR to the dense video, dB")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.margins(0.1)

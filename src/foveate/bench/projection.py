@@ -148,13 +148,18 @@ def _row(setup: Setup, name: str, blocks: list[Block], splits: tuple[Split, ...]
     sent = [
         layout_costs.traffic(job, b, *choice[:2]) for b, choice in zip(blocks, chosen, strict=True)
     ]
-    attention, passes = sum(choice.seconds for choice in chosen), 1 if setup.trains else 2
+    # The other steps are forecast, and cost nothing.
+    computed = 1.0 if blocks[0].far is None else layout_costs.COMPUTED_STEPS
+    attention, passes = (
+        sum(choice.seconds for choice in chosen),
+        1 if setup.trains else 2 * computed,
+    )
     return {
         "name": name,
         "layouts": dict(Counter(str(choice.split) for choice in chosen)),
         "heads": [choice.owned for choice in chosen],
         "attention_seconds": passes * attention,
-        "step_seconds": setup.step_seconds(job, attention),
+        "step_seconds": computed * setup.step_seconds(job, attention),
         "between_nodes_gb": passes * sum(between for _, between in sent) / 1e9,
         "memory_gib": (setup.other_memory(job) + max(each.memory for each in chosen)) / 2**30,
     }

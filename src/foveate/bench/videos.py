@@ -14,15 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveate import ranks
 from foveate.bench import curves
 from foveate.bench.methods import (
     FOVEATE,
     PEERS,
     Method,
-    all_methods,
     foveate_with,
     transformers_of,
-    with_calibration,
 )
 from foveate.bench.suite import versions
 from foveate.devices import best_device, device_name
@@ -33,13 +32,13 @@ from foveate.ops.dense import fastest_dense
 from foveate.pipelines.weights import compile_blocks
 from foveate.policy.config import Config
 from foveate.progress import say
+from foveate.runtime.report import Report
 
 _WARM_UP_STEPS = 4
 
 
-def chosen_methods(patterns: Sequence[str], calibration: Path | None = None) -> list[Method]:
+def chosen_methods(patterns: Sequence[str], methods: Sequence[Method]) -> list[Method]:
     """Those whose names and settings match any of the `patterns`, or all."""
-    methods = [*all_methods(), *([with_calibration(calibration)] if calibration else [])]
     for pattern in patterns:
         if not fnmatch.filter(map(str, methods), pattern):
             raise ValueError(
@@ -48,7 +47,7 @@ def chosen_methods(patterns: Sequence[str], calibration: Path | None = None) -> 
     return [m for m in methods if any(fnmatch.fnmatch(str(m), p) for p in patterns or ["*"])]
 
 
-class _Bench:
+class Bench:
     """Makes and measures videos. Every method gets the same compiled blocks, and cuDNN."""
 
     def __init__(self, subject: Subject, compiles: bool) -> None:
@@ -103,10 +102,14 @@ class _Bench:
             figures: dict[str, Any] = {"seconds": time.perf_counter() - start}
         figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
         figures["blocks_run"] = self.blocks_run
-        if handle and (report := handle.report()).request:
-            figures |= {"work": report.work, "cache": report.cache}
-            figures["request"] = dataclasses.asdict(report.request)
+        figures |= self.reported(handle.report()) if handle else {}
         return case.decode(latents).cpu(), figures
+
+    def reported(self, report: Report) -> dict[str, Any]:
+        if report.request is None:
+            return {}
+        request = dataclasses.asdict(report.request)
+        return {"work": report.work, "cache": report.cache, "request": request}
 
     def row(
         self, case: Case, method: Method, dense: tuple[Tensor, dict[str, Any]]
@@ -131,13 +134,17 @@ class _Bench:
 
 
 def run(
-    load: Callable[[], Subject], about: dict[str, Any], methods: Sequence[Method], out: Path
+    load: Callable[[], Subject],
+    about: dict[str, Any],
+    methods: Sequence[Method],
+    out: Path,
+    make_bench: Callable[[Subject, bool], Bench] = Bench,
 ) -> dict[str, Any]:
     """Add the rows that `out` lacks, and write it after each. `about` says what is measured.
 
     A request's dense video is made again on resuming, so each ratio is of one run.
     """
-    check_writable(out.parent)
+    ranks.first(lambda: check_writable(out.parent))
     about = {**about, "device": device_name(best_device())}
     results = curves.load(out) if out.exists() else {**about, "rows": []}
     if other := [name for name in about if results.get(name) != about[name]]:
@@ -146,7 +153,7 @@ def run(
     results["software"] = versions("triton", "diffusers", "cache-dit")
     done = {(row["method"], row["setting"], row["prompt"]) for row in results["rows"]}
     subject = load()
-    bench = _Bench(subject, about["compiled"])
+    bench = make_bench(subject, about["compiled"])
     for case in subject.cases:
         prompt = case.about["label"]
         if not (left := [each for each in methods if (*each[:2], prompt) not in done]):
@@ -157,7 +164,7 @@ def run(
         for method in left:
             row = {"method": method.name, "setting": method.setting, "prompt": prompt}
             results["rows"].append(row := row | bench.row(case, method, dense))
-            write_json(out, *curves.FORMAT, results)
+            ranks.first(lambda: write_json(out, *curves.FORMAT, results))
             (point,) = curves.points([row])
             say(f"{prompt}, {method}: {point}")
     return results

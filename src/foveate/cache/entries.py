@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveate.cache.stash import Stash
+from foveate.ops.rounding import to_int8
 from foveate.ops.state import State
 
 
@@ -28,8 +29,7 @@ class Stored:
         elif form.itemsize > 1:
             parts = [x.to(torch.bfloat16 if form.itemsize == 2 else torch.float32)]
         else:
-            scale = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True).float() / 127
-            parts = [(x / scale.clamp(min=1e-30)).round_().to(torch.int8), scale]
+            parts = [*to_int8(x)]
         self._stashes = [Stash(form.offload, None) for _ in parts]
         for stash, part in zip(self._stashes, parts, strict=True):
             stash.put(part)

@@ -1,4 +1,6 @@
+import functools
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +26,9 @@ def bench(
         list[str] | None, _videos("The methods to run, such as 'SeaCache *'; may be repeated.")
     ] = None,
     calibration: Annotated[Path | None, _videos("Also run Foveate with this file.")] = None,
+    cluster: Annotated[
+        Path | None, _videos("Under torchrun: count the bytes between this file's nodes instead.")
+    ] = None,
     compile: Annotated[
         bool | None, _videos("The blocks; by default on a GPU.", "--compile/--no-compile")
     ] = None,
@@ -58,7 +63,7 @@ def bench(
     grids: list[Any] = [options.numbers("--grid", text, "21x45x80") for text in grid or []]
     if sweep and (grid or keep or heads or head_dim != 128):
         raise ValueError("--sweep chooses the grids, shares and heads itself")
-    if pipeline is None and (prompt or prompts or only or calibration or video):
+    if pipeline is None and (prompt or prompts or only or calibration or cluster or video):
         raise ValueError("these options are for whole videos; give a PIPELINE")
     from foveate.bench import plots, suite
     from foveate.devices import best_device
@@ -69,14 +74,19 @@ def bench(
     if balance:
         return _balance([(heads or 12, math.prod(size)) for size in grids])
     if pipeline is not None or (show is not None and format_of(show) == "foveate-curves"):
+        from foveate import ranks
         from foveate.bench import curves
+        from foveate.generate.prompts import read_prompts
 
         if show is not None:
             results = curves.load(show)
         else:
-            results = _compare(
-                str(pipeline), prompt, prompts, only, calibration, compile, video, out
-            )
+            with ranks.launched():
+                texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
+                asked = only or (), calibration, cluster, compile
+                results = _compare(str(pipeline), texts, *asked, video, out)
+                if ranks.rank():
+                    return None
         _print_curves(results)
         return None if plot is None else curves.draw(results, plot)
 
@@ -106,23 +116,31 @@ def bench(
 
 def _compare(
     pipeline: str,
-    prompt: list[str] | None,
-    prompts: Path | None,
-    only: list[str] | None,
+    texts: list[str],
+    only: Sequence[str],
     calibration: Path | None,
+    cluster: Path | None,
     compiles: bool | None,
     video: options.Flags,
     out: Path,
 ) -> dict[str, Any]:
-    from foveate.bench import subjects, videos
+    from foveate import ranks
+    from foveate.bench import methods, subjects, traffic, videos
     from foveate.devices import best_device
-    from foveate.generate.prompts import read_prompts
 
-    texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
-    compiles = best_device().type == "cuda" if compiles is None else compiles
+    if (cluster is None) != (ranks.count() == 1) or (cluster and calibration):
+        raise ValueError("--cluster and several ranks go together, and without --calibration")
+    compiles = best_device().type == "cuda" and not cluster if compiles is None else compiles
     about = {"pipeline": pipeline, "video": video, "compiled": compiles}
-    methods = videos.chosen_methods(only or (), calibration)
-    return videos.run(lambda: subjects.load_subject(pipeline, texts, video), about, methods, out)
+    load = functools.partial(subjects.load_subject, pipeline, texts, video)
+    if cluster is not None:
+        chosen = videos.chosen_methods(only, traffic.all_methods(cluster))
+        counting = functools.partial(traffic.Traffic, cluster)
+        return videos.run(load, about | {"ranks": ranks.count()}, chosen, out, counting)
+    calibrated = [methods.with_calibration(calibration)] if calibration else []
+    return videos.run(
+        load, about, videos.chosen_methods(only, methods.all_methods() + calibrated), out
+    )
 
 
 def _print_curves(results: dict[str, Any]) -> None:
@@ -137,9 +155,10 @@ def _print_curves(results: dict[str, Any]) -> None:
         forms = "{:.2f}×", "{:.1f}", "{:.1f}", "{:.4f}", "{:.1%}", "{:.1f}", "{:+.1f}"
         shown = ["-" if x is None else f.format(x) for x, f in zip(figures, forms, strict=True)]
         cells.append([f"{point.method} {point.setting}", *shown])
-    columns = "", "speed", "PSNR dB", "lowest", "SSIM", "work", "peak GiB", "lead dB"
+    gain = "fewer bytes" if "ranks" in results else "speed"
+    columns = "", gain, "PSNR dB", "lowest", "SSIM", "work", "peak GiB", "lead dB"
     print_table(f"Denoising beside dense attention on {results['device']}", columns, cells)
-    print(f"The lead is at equal speed: over the best peer, or for '{WITHOUT}' over {FOVEATE}.")
+    print(f"The lead is at equal cost: over the best peer, or for '{WITHOUT}' over {FOVEATE}.")
     for point in found:
         if point.not_applicable:
             options.tell(f"{point.method} {point.setting} is {point}")

@@ -1,6 +1,6 @@
 """One pass as it is laid out on the ranks: each rank's tokens, and each layer's exchange."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,7 +19,10 @@ from foveate.policy.layouts import Choice
 
 @dataclass(eq=False)
 class Division:
-    """This rank is in `teams[team]`. `widest` is the most tokens that a rank of any team holds."""
+    """This rank is in `teams[team]`. `widest` is the most tokens that a rank of any team holds.
+
+    `rounds` says for each layer whether it sends eight bits to other nodes.
+    """
 
     everyone: Transport
     teams: tuple[tuple[int, ...], ...]
@@ -29,6 +32,7 @@ class Division:
     widest: int
     blocks: list[Block]
     choices: list[Choice]
+    rounds: list[bool]
 
     def __post_init__(self) -> None:
         self.transport = self.everyone.among(self.teams[self.team])
@@ -39,11 +43,23 @@ class Division:
         """This rank's rows of video. With no tokens it has one, which is ignored."""
         return max(1, self.job.shards[self.transport.rank])
 
+    def _carrier(self, layer: int) -> Transport:
+        """The transport for a layer's q, k, v and output."""
+        if not self.rounds[layer]:
+            return self.transport
+        own, pairs = (
+            self.job.nodes[self.transport.rank],
+            zip(self.transport.members, self.job.nodes, strict=True),
+        )
+        return replace(
+            self.transport, rounds=frozenset(rank for rank, node in pairs if node != own)
+        )
+
     def exchange(self, layer: int, text: int) -> Exchange:
         split, owned, *_ = self.choices[layer]
         row = split.row(split.place(self.transport.rank)[0])
         shards = tuple(self.job.shards[rank] for rank in row)
-        return Exchange(self.transport.among(row), shards, owned, text)
+        return Exchange(self._carrier(layer).among(row), shards, owned, text)
 
     def _parts(self, layer: int) -> Parts:
         split = self.choices[layer].split
@@ -62,7 +78,8 @@ class Division:
         where = self.transport.among(split.column(column)), self._parts(layer), heads, text, device
         if split.parts == 1:
             return HeadPlacement(*where)
-        return PartPlacement(*where, split.ring(self.job.nodes), block.cap, self.fetches[layer])
+        keys = self._carrier(layer).among(split.column(column)), split.ring(self.job.nodes)
+        return PartPlacement(*where, *keys, block.cap, self.fetches[layer])
 
     def loads(self, layer: int) -> tuple[float, ...]:
         """The seconds that each rank of the team was planned to take."""

@@ -31,13 +31,14 @@ _MOVED = 0.02  # of the keys that are fetched; less is not worth a new plan
 class Share(NamedTuple):
     """The most that a rank attends for, and the groups of ranks in other nodes that it sees.
 
-    `far_cost` is as in `Setup`.
+    The costs are as in `Setup`.
     """
 
     tokens: int
     heads: int
     far: int
     far_cost: float
+    exchange_cost: float
 
 
 class Group:
@@ -111,8 +112,8 @@ class Group:
             rows = (split.row(part) for part in range(split.parts))
             tokens = max(sum(job.shards[rank] for rank in row) for row in rows)
             far = split.parts // split.ring(job.nodes) - 1
-            cost = layout_costs.far_group_cost(job, far)
-            shares.append(Share(tokens, max(1, *map(len, owned)), far, cost))
+            costs = layout_costs.costs_between_nodes(job, split)
+            shares.append(Share(tokens, max(1, *map(len, owned)), far, *costs))
         return max(shares) if len({share.far for share in shares}) == 1 else None
 
     def divide(
@@ -135,7 +136,7 @@ class Group:
 
         fetches = self.last.fetches if self.last else ()
         counts = [n for each in fetches for n in (each.fetched, each.remote)]
-        decided = [(layer.action, layer.trial, layer.stale) for layer in plan.layers]
+        decided = [(x.action, x.trial, x.stale, x.rounding > 0) for x in plan.layers]
         digest = agreement.digest(repr([plan.stretch, decided, [each[:2] for each in choices]]))
         news = [digest, *(counts or [0] * 2 * len(blocks))]
         heard = agreement.same_inputs(self.everyone, inputs, news, device)
@@ -144,7 +145,8 @@ class Group:
         self._learn(heard[:, 1:].sum(0).view(-1, 2).tolist())
         widest = shard_sizes(shape.tokens, len(teams[-1]), unit)[0]
         shards = Parts.of_shards(grid, plan.stretch, job.shards)
-        self.last = Division(self.everyone, teams, team, job, shards, widest, blocks, choices)
+        layers = blocks, choices, [layer.rounding > 0 for layer in plan.layers]
+        self.last = Division(self.everyone, teams, team, job, shards, widest, *layers)
         return self.last
 
     def _block(self, shape: Shape, plan: StepPlan, layer: int, selector: Selector) -> Block:

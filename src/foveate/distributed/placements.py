@@ -80,7 +80,7 @@ class PartPlacement(HeadPlacement):
     """Its queries stay, and the other parts' keys come by: the selected ones, or else all.
 
     Every part holds the text. Text queries attend each part's keys where those are, and their
-    states are merged.
+    states are merged. Keys and values go by the `carrier`.
     """
 
     divided = True
@@ -92,13 +92,14 @@ class PartPlacement(HeadPlacement):
         heads: OwnHeads,
         text: Text | None,
         device: torch.device,
+        carrier: Transport,
         ring_size: int,
         cap: float,
         fetches: Fetches,
     ) -> None:
         super().__init__(transport, parts, heads, text, device)
         self.ring = Ring(transport.rank, transport.count, ring_size)
-        self.cap, self.fetches = cap, fetches
+        self.carrier, self.cap, self.fetches = carrier, cap, fetches
         self.rows = max(1, self.size)
         self._counts: list[int] | None = None  # which a recomputation and the backward pass share
 
@@ -168,7 +169,7 @@ class PartPlacement(HeadPlacement):
 
     def _fetch(self, selection: Tensor) -> Fetch:
         by_part = selection.split(words_of(self.parts), 3)
-        fetch = Fetch(self.transport, self.parts.sizes, by_part, self._counts)
+        fetch = Fetch(self.carrier, self.parts.sizes, by_part, self._counts)
         self._counts = fetch.counts
         if self.size and self.heads.own:
             lanes, remote = selection[:, :, 0, 0].numel(), sum(self.parts.sizes) - self.size
@@ -183,9 +184,7 @@ class PartPlacement(HeadPlacement):
         total, kv = Total(q, self.rows), self.own_keys(k, v)
         keys: Iterator[tuple[int, Tensor]]
         if selection is None:
-            stops = ring.circulate(
-                self.transport, self.ring, self.parts.sizes, kv, self.ring.offsets
-            )
+            stops = ring.circulate(self.carrier, self.ring, self.parts.sizes, kv, self.ring.offsets)
             keys = ((stop.source, stop.kv) for stop in stops)
         else:
             keys = self._fetch(selection).keys(kv)

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from foveate.ops.rounding import empty_parcel, parcel, unpacked
+
 Parcels = Sequence[tuple[int, Tensor]]
 """Contiguous tensors, each with the member that it goes to or comes from."""
 
@@ -42,14 +44,15 @@ class Pending:
             for work in self.works:
                 work.wait()
         for target, source in self.copies:
-            target.copy_(source)
+            same = source.dtype == target.dtype
+            target.copy_(source if same else unpacked(source.to(target.device), target))
 
 
 @dataclass(frozen=True)
 class Transport:
     """`members` and `own` are ranks of `group`, counted from its rank `first`.
 
-    `sent` counts bytes by their receiver.
+    `sent` counts bytes by their receiver. With the members in `rounds`, floats go in eight bits.
     """
 
     group: dist.ProcessGroup
@@ -57,6 +60,7 @@ class Transport:
     own: int
     first: int = 0
     sent: Counter[int] = field(default_factory=Counter)
+    rounds: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, group: dist.ProcessGroup, size: int | None = None) -> "Transport":
@@ -94,12 +98,14 @@ class Transport:
                 if peer == own or not x.numel():
                     continue
                 carried = x
+                if self.members[peer] in self.rounds and x.is_floating_point():
+                    carried = parcel(x) if call is dist.isend else empty_parcel(x)
                 if x.is_cuda and "nccl" not in dist.get_backend_config(self.group):
-                    # gloo sends from the host only.
-                    carried = x.cpu() if call is dist.isend else torch.empty_like(x, device="cpu")
-                    copies += [(x, carried)] if call is dist.irecv else []
+                    carried = carried.cpu()  # gloo sends from the host only
                 if call is dist.isend:
-                    self.sent[self.members[peer]] += x.nbytes
+                    self.sent[self.members[peer]] += carried.nbytes
+                elif carried is not x:
+                    copies.append((x, carried))
                 ops.append(
                     dist.P2POp(
                         call, carried, group=self.group, group_peer=self.first + self.members[peer]

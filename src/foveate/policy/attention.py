@@ -13,9 +13,9 @@ from statistics import fmean
 import numpy as np
 
 from foveate.ops.attention import DEFAULT_KEEP
+from foveate.policy import transfers
 from foveate.policy.budget import LEAST_KEEP
 from foveate.policy.plans import Action, Array, LayerPlan, Measurements, Setup, StepInfo, StepPlan
-from foveate.policy.storage import Band
 from foveate.policy.training import obstacle
 
 TRIAL_KEEP = 0.15
@@ -26,7 +26,7 @@ HORIZON = 12
 
 _FALL = 1.4  # the power of the share of keys with which a size falls
 _TRIALS_APART = 0.35  # in `noise.distance`
-_FIRST_DRIFT, _FIRST_FAR = 1.0, 0.25  # until they are measured
+_FIRST_DRIFT, _FIRST_FAR = 1.0, 3.0  # until they are measured
 _STORING = 0.02  # the time to store an anchor, over dense attention's
 _HUGE = 1e12
 _TOO_WRONG = "sparse attention would err too much"
@@ -45,7 +45,7 @@ class Layers:
         anchored: the position of the anchor, and `keep` `[layers, heads]` its shares.
         far: `[layers, far groups]`, each one's part of the output.
         fetched: where each was last computed.
-        far_drift: the squared error of a stored part, over its square, for a unit of distance.
+        far_drift: the squared error of a stored part, over its square, a unit of distance later.
     """
 
     sizes: Array
@@ -101,12 +101,13 @@ def plan_layers(
         plans = [LayerPlan(Action.DENSE, reason=why)] * count
     else:
         plans = _choose(setup, known, step, at[:HORIZON], prices[:HORIZON])
-    return tuple(
-        _with_far_groups(setup, known, layer, plan, at[0], prices[0])
-        if step.smooth and layer < setup.storage.layers and setup.storage.bands
-        else plan
-        for layer, plan in enumerate(plans)
-    )
+    for layer, plan in enumerate(plans):
+        if step.earlier:  # the first step shows what rounding does
+            plan = transfers.with_rounding(setup, plan, known.rounding[layer], prices[0])
+        if step.smooth and layer < setup.storage.layers and setup.storage.bands:
+            plan = transfers.with_far_groups(setup, known, layer, plan, at[0], prices[0])
+        plans[layer] = plan
+    return tuple(plans)
 
 
 def _choose(
@@ -206,34 +207,6 @@ def settled(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
     return _with_int8(setup, sparse, float(relative[2:].sum()), price)
 
 
-def _far_error(known: Layers, layer: int, stale: tuple[Band, ...], at: float) -> float:
-    """The errors of far groups are alike, so they add up before they are squared."""
-    groups = [offset - 1 for band in stale for offset in band]
-    ages = known.far_drift[layer] * (known.fetched[layer, groups] - at)
-    return float(known.far[layer, groups] @ np.sqrt(ages.clip(0)))
-
-
-def _with_far_groups(
-    setup: Setup, known: Layers, layer: int, plan: LayerPlan, at: float, price: float
-) -> LayerPlan:
-    """`plan`, with those far groups taken from the cache that together save most."""
-    # Stored states are over the keys of the action that made them.
-    continues = Action.DENSE if np.isnan(known.anchored[layer]) else Action.REUSE
-    if plan.action != continues or not np.isfinite(known.fetched[layer].sum() or np.nan):
-        return plan
-    bands = sorted(setup.storage.bands, key=lambda b: _far_error(known, layer, (b,), at) / len(b))
-    work = setup.costs.per_key * float(np.mean(plan.keep)) if plan.keep else 1.0
-    each = max(setup.far_cost, work / (1 + known.far.shape[1]))
-
-    def cost(stale: tuple[Band, ...]) -> float:
-        return price * _far_error(known, layer, stale, at) ** 2 - each * sum(map(len, stale))
-
-    if not (stale := min((tuple(bands[:n]) for n in range(len(bands) + 1)), key=cost)):
-        return plan
-    error = float(np.hypot(plan.error or 0, _far_error(known, layer, stale, at)))
-    return replace(plan, stale=stale, error=error, trial=False)
-
-
 def guided_errors(plan: StepPlan, found: Measurements) -> Array:
     """`[layers]`: the relative error that each layer made in a step, as guidance magnifies it."""
     squares = np.einsum("lhab,a,b->l", found.errors, found.guidance, found.guidance)
@@ -262,7 +235,8 @@ def learn(known: Layers, plan: StepPlan, found: Measurements, calls: int, at: fl
     )
     residuals = _relative(found.residuals, found.norms[:, None])
     # Each branch is rounded on its own, so guidance magnifies all of that error.
-    rounding = _relative(found.rounding, found.norms) * (found.guidance @ found.guidance)
+    rounding = found.rounding * (found.guidance @ found.guidance)
+    np.copyto(new.rounding, rounding.clip(1 / _HUGE, _HUGE), where=~np.isnan(rounding))
     far = np.sqrt(np.nan_to_num(found.far, nan=1))
 
     for layer, done in enumerate(plan.layers):
@@ -272,7 +246,6 @@ def learn(known: Layers, plan: StepPlan, found: Measurements, calls: int, at: fl
             new.sizes[layer], new.measured[layer] = squares * (keep / TRIAL_KEEP) ** _FALL, at
             total = max(float(squares.sum()), 1 / _HUGE)
             if done.trial:
-                new.rounding[layer] = rounding[layer]
                 new.alone[layer] = guided[layer] / total
                 new.shared[layer] = borrowed[layer] / total
             else:

@@ -149,7 +149,8 @@ def learn(history: History, plan: StepPlan, found: Measurements, calls: int) -> 
         stretch = STRETCHES[int(found.orders.argmin())]
 
     def added(spent: Spent, errors: Array, of: Forecasts) -> Spent:
-        layers = plan.weight * float(np.mean(errors**2)) ** 0.5
+        rounding = np.array([layer.rounding for layer in plan.layers])
+        layers = plan.weight * float(np.mean(errors**2 + rounding**2)) ** 0.5
         return Spent(spent.forecasts + of.error() ** 2, spent.attention + layers)
 
     expected = np.array([layer.error or 0.0 for layer in plan.layers])

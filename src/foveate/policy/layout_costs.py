@@ -47,6 +47,7 @@ class Block(NamedTuple):
         crowds: for the splits that have run, what `union` took.
         far: under reuse, the share of steps at which other nodes' keys are computed. Whole keys
             then go round the ring, and `shares` stand for the mean work.
+        rounded: the share of the bytes between nodes that is left when some go in eight bits.
     """
 
     heads: int
@@ -56,11 +57,17 @@ class Block(NamedTuple):
     cap: float = 1.0
     crowds: tuple[tuple[Split, float], ...] = ()
     far: float | None = None
+    rounded: float = 1.0
+
+
+# Means of the default tolerance on the test bed, as the manual's benchmarks have them.
+COMPUTED_STEPS = 0.42
+_REUSED_WORK, _FAR_FETCHED, _ROUNDED_BYTES = 0.55, 0.95, 0.56
 
 
 def reusing_block(heads: int) -> Block:
-    """For a layout that must last a whole request: an assumed mean step, with far groups reused."""
-    return Block(heads, (0.2,) * heads, far=0.35)
+    """A mean computed step, for a layout that must last a whole request."""
+    return Block(heads, (_REUSED_WORK,) * heads, far=_FAR_FETCHED, rounded=_ROUNDED_BYTES)
 
 
 def union(shares: Array, crowd: float) -> Array:
@@ -133,7 +140,8 @@ def _bytes(job: Job, block: Block, split: Split) -> tuple[Array, Array]:
         * (job.forwards * job.batch * (job.head_dim + 1) * 4 + job.backward * row)
     )
     keys = text + 2 * row * (passes * at.ring_tokens + job.backward * at.ring_gradients)
-    keys = keys if block.far is None else block.far * keys
+    if block.far is not None:
+        exchange, keys = exchange * (1, block.rounded), keys * block.far * (1, block.rounded)
     if block.shares is None or block.far is not None or split.parts == 1:
         return exchange, np.broadcast_to(keys, (block.heads, *keys.shape))
     scored = (block.rank or job.head_dim) * job.itemsize
@@ -194,12 +202,17 @@ def fixed_seconds(job: Job, block: Block, split: Split) -> float:
     return float((job.forwards + job.backward) * (2 * exchange + rounds) / 1000)
 
 
-def far_group_cost(job: Job, far: int) -> float:
-    """The time for one of `far` groups' keys to reach a node, over that of dense attention."""
+def costs_between_nodes(job: Job, split: Split) -> tuple[float, float]:
+    """The times for one far group's keys, and for the exchange of heads, to reach a node.
+
+    Both are over that of dense attention.
+    """
     tokens, ranks = sum(job.shards), len(job.nodes)
-    transfer = 2 * tokens / (1 + far) * job.head_dim * job.itemsize / (1e9 * job.cluster.between_gb)
-    dense = 1e-12 * job.cluster.card.times(job.head_dim).dense[0] * tokens**2 / ranks
-    return transfer / max(dense, 1e-12)
+    dense = max(1e-12, 1e-12 * job.cluster.card.times(job.head_dim).dense[0] * tokens**2 / ranks)
+    row = job.head_dim * job.itemsize / (1e9 * job.cluster.between_gb) / dense
+    exchanged = 4 * _geometry(job, split).row_tokens[:, 1].sum() / split.columns
+    nodes = len(set(job.nodes))
+    return 2 * tokens / nodes * row, float(exchanged / nodes * row)
 
 
 def head_memory(job: Job, block: Block, split: Split) -> float:

@@ -37,6 +37,7 @@ class LayerPlan:
         lends: only the first guidance branch selects and anchors; the others reuse that.
         stale: the far groups of ranks whose stored states it uses.
         int8: its sparse attention has q and k in eight bits.
+        rounding: if not 0, it sends eight bits between nodes, and this counts as their error.
         price: if it has one, its trial comes first, and `attention.settled` then plans it.
     """
 
@@ -48,6 +49,7 @@ class LayerPlan:
     lends: bool = False
     stale: tuple[Band, ...] = ()
     int8: bool = False
+    rounding: float = 0.0
     price: float | None = None
 
 
@@ -128,12 +130,14 @@ class Setup(NamedTuple):
         stores: there may be a cache, if only for what the guidance branches share in a step.
         shares: the guidance branches can use one anchor.
         far_cost: the time to fetch one far group's keys, as `Costs` counts it.
+        exchange_cost: the same for the exchange of heads with other nodes.
         prior: a calibration's measurements. If they are `trusted`, the request need not try
             sparse attention before it uses it.
         records: the measurements are wanted for their own sake, as by a calibration.
         by_content: sparse attention takes its keys in their order by content.
         repairs: its systematic error is fitted on exact queries, and taken off.
         int8: it may use eight bits.
+        rounds: so may transfers between nodes.
         hurries: the steps are few and have one branch, so none can be spent on trials alone.
     """
 
@@ -147,12 +151,14 @@ class Setup(NamedTuple):
     storage: Storage = Storage()
     shares: bool = False
     far_cost: float = 0.0
+    exchange_cost: float = 0.0
     prior: Prior | None = None
     trusted: bool = False
     records: bool = False
     by_content: bool = False
     repairs: bool = False
     int8: bool = False
+    rounds: bool = False
     hurries: bool = False
 
 
@@ -184,7 +190,7 @@ class Measurements(NamedTuple):
         outputs: `[steps, branches, steps, branches]`, mean products of the last computed outputs.
         norms: `[layers]`, the squared norm of exact attention on the probed queries.
         residuals: `[layers, heads]`, there, of what an anchor stored.
-        rounding: `[layers]`, there, of what eight bits changed in a trial.
+        rounding: `[layers]`, the relative squared error of eight bits, or NaN if none were tried.
         errors: `[layers, heads, branches, branches]`, there, products of the branches' errors.
         far: `[layers, far groups]`, the squared size of each one's part, relative to the output.
         orders: the squared error of sparse attention in each token order, after a survey.

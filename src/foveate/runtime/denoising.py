@@ -14,6 +14,7 @@ from foveate.ops.dense import attention_of_few
 from foveate.ops.order import STRETCHES, spread
 from foveate.ops.placement import PROBED_QUERIES, Placement, View
 from foveate.ops.probe import probe, sampled_groups, try_selections
+from foveate.ops.rounding import rounded
 from foveate.ops.selector import Selector
 from foveate.ops.sources import Triple
 from foveate.ops.sparse import attend_in_int8
@@ -50,6 +51,7 @@ class Denoising:
         turn: picks the groups of queries that are tried.
         copies: how many branches are in the batch.
         int8: trials also try eight bits.
+        rounds: each layer tries what eight bits between nodes would do.
         settle: plans a layer from its trial, as `attention.settled` does.
         order: that of the present layer's keys, if they are `arranged`.
     """
@@ -63,6 +65,7 @@ class Denoising:
     turn: int
     copies: int
     int8: bool
+    rounds: bool
     settle: Callable[[int, Array], LayerPlan]
     order: Tensor | None = None
 
@@ -178,6 +181,8 @@ class Denoising:
     ) -> None:
         """Measure the error of `out`, after any repair, or where it is exact that of a trial."""
         plan = self.plan.layers[layer]
+        if self.rounds:
+            self._try_rounding(layer, inputs, placement, selector.backend)
         if plan.error is not None and self.plan.repairs:
             self._repair(layer, inputs, out, placement, selector.backend)
         elif plan.error is not None:
@@ -185,6 +190,11 @@ class Denoising:
             self.probes.add(layer, placement.heads, exact, placement.probed_rows(out) - exact)
         elif plan.trial:
             self._try(layer, inputs, placement, selector)
+
+    def _try_rounding(self, layer: int, inputs: Triple, placement: Placement, backend: str) -> None:
+        (q, k, v), exact = map(rounded, inputs), placement.probe(inputs, backend).float()
+        error = rounded(placement.probe((q, k, v), backend)) - exact
+        self.probes.rounding[layer] = torch.stack([exact, error]).flatten(1).square().sum(1)
 
     def _repair(
         self, layer: int, inputs: Triple, out: Tensor, placement: Placement, backend: str
@@ -215,7 +225,7 @@ class Denoising:
             self.trials[layer] = selection, self.order
         tried = try_selections(view, rows, self.trials[layer][0], self.tail, self.int8)
         if self.int8:
-            self.probes.rounding[layer] = (tried[2].norm() / tried[0].norm()).square()
+            self.probes.rounding[layer] = tried[::2].flatten(1).square().sum(1)
         return tried
 
     def _try(self, layer: int, inputs: Triple, placement: Placement, selector: Selector) -> None:

@@ -16,6 +16,8 @@ from foveate.ops.sources import Total, Triple
 from foveate.ops.state import State
 from foveate.policy.storage import Band
 
+_ALIGNMENT = 0.5  # the share of the own group's change that far groups are taken to make too
+
 
 class Keys(NamedTuple):
     """Which keys are attended: with no `selection`, all of them."""
@@ -36,6 +38,12 @@ class Attended(NamedTuple):
     parts: Tensor
 
 
+def _shifted(state: State, own: State, sign: int) -> State:
+    """A far state is stored less a share of the own group's, and gets that of a later step back."""
+    pairs = zip(state, own, strict=True)
+    return State(*(x.add(y.nan_to_num(neginf=0), alpha=sign * _ALIGNMENT) for x, y in pairs))
+
+
 def attend_groups(
     placement: PartPlacement,
     inputs: Triple,
@@ -46,24 +54,28 @@ def attend_groups(
 ) -> Attended:
     """Compute this rank's own group and the bands that are `due`. The others are in `entry`."""
     (q, k, v), chosen, ring = inputs, placement.by_part(keys.selection), placement.ring
-    total, dense, far = (Total(q, placement.rows) for _ in range(3))
+    total, dense, near, far = (Total(q, placement.rows) for _ in range(4))
     rows, sampled = spread_once(q.device, PROBED_QUERIES, placement.rows), {}
     reused, ends = entry.reused(due), {band[-1]: band for band in due}
     offsets, own = [0, *(offset for band in due for offset in band)], placement.own_keys(k, v)
-    for stop in circulate(placement.transport, ring, placement.parts.sizes, own, offsets):
+    for stop in circulate(placement.carrier, ring, placement.parts.sizes, own, offsets):
         if source := placement.video_source(stop.source, stop.kv, chosen[stop.source], *keys[1:]):
-            (far if stop.offset else total).add(source.forward(q)[0])
+            (far if stop.offset else near).add(source.forward(q)[0])
             if also_dense:
                 dense.add(source._replace(selection=None, tail=False).forward(q)[0])
-        if reused:  # one for each transfer that is under way
-            total.add(reused.pop().get())
+        if reused and stop.offset:  # one for each transfer that is under way
+            total.add(_shifted(reused.pop().get(), near.of(text=False), 1))
         if (band := ends.get(stop.offset)) and stop.step == ring.size - 1:
             (out, lse), far = far.of(text=False), Total(q, placement.rows)
             total.add(State(out, lse))
-            entry.far[band] = StoredState.of(State(out.to(q.dtype), lse), entry.form)
+            stored = _shifted(State(out, lse), near.of(text=False), -1)
+            entry.far[band] = StoredState.of(
+                stored._replace(out=stored.out.to(q.dtype)), entry.form
+            )
             sampled[band[0]] = State(out[:, rows], lse[:, rows])
-    for stored in reused:
-        total.add(stored.get())
+    for each in reused:
+        total.add(_shifted(each.get(), near.of(text=False), 1))
+    total.add(State(*(torch.cat(x, 1) for x in zip(near.of(False), near.of(True), strict=True))))
     if source := placement.text_source(k, v, keys.selector.backend):
         state, _ = source.forward(q)
         total.add(state)

@@ -40,14 +40,15 @@ class Probes:
         """`shape` has the counts of layers, of heads and of branches."""
         layers, heads, branches = shape
         sizes = [layers * heads * branches * (2 + _SKETCH), layers * (1 + far)]
-        sizes += [layers, len(STRETCHES)]
+        sizes += [2 * layers, len(STRETCHES)]
         self._all = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
         self.branches, self._own, self._total = branches, own, total
-        figures, parts, self.rounding, self.orders = self._all.split(sizes)
+        figures, parts, rounding, self.orders = self._all.split(sizes)
         self._figures = figures.view(*shape, -1)
         self.norms, self.residuals = self._figures[..., 0], self._figures[..., 1]
         self.sketches = self._figures[..., 2:]
         self.far = parts.view(layers, -1)  # the output's squared norm, then each far group's part
+        self.rounding = rounding.view(layers, 2)  # that norm, and that of what eight bits change
 
     def add(
         self, layer: int, heads: Heads, exact: Tensor, error: Tensor, residual: Tensor | None = None
@@ -92,7 +93,7 @@ def read(probes: Sequence[Probes], outputs: Sequence[Tensor], guidance: Array) -
         products,
         norms,
         first.residuals[..., 0],
-        first.rounding * norms,
+        first.rounding[:, 1] / first.rounding[:, 0],
         sketches @ sketches.mT,
     ]
     found += [first.far[:, 1:] / first.far[:, :1], first.orders, first.norms[..., 0].sum(1)]

@@ -250,24 +250,28 @@ class Runner:
         rules, prior = self.variant.rules, self.variant.prior
         stores = request.opened and not (torch.is_grad_enabled() or call.other_cache)
         learnt = self.learner.for_generation
-        # Ranks select among keys that lie apart, and a forced dispatch does just what it is asked.
-        free = self.config.dispatch == "auto" and self.group is None and not torch.is_grad_enabled()
+        reuses = work.reuses(self.config)
+        # Ranks select among keys that lie apart, and without reuse one process must equal them.
+        free = self.config.dispatch == "auto" and self.group is None and reuses
+        free = free and not torch.is_grad_enabled()
         # A model that was trained with the tail has learnt it in cubes.
         by_content = free and rules.order_by_content and not any(learnt.budgets)
         few = len(request.timesteps) - 1 + len(levels) <= generation.FEW_STEPS
+        spans_nodes = self.group is not None and len(set(self.group.nodes)) > 1
         setup = Setup(
             self.config,
             rules,
             work.costs.including(by_content, free and rules.repair),
             learnt,
             self.model.heads,
-            reuses=stores and work.reuses(self.config),
+            reuses=stores and reuses,
             stores=stores,
             records=self.variant.recorder is not None,
             by_content=by_content,
             repairs=free and rules.repair,
             int8=free and rules.eight_bits and work.costs.saved_by_int8(1) > 0,
-            hurries=free and few and not (request.schedule.guided or self.config.mass),
+            rounds=stores and reuses and rules.eight_bits and spans_nodes,
+            hurries=free and few and not request.schedule.guided,
         )
         if prior is not None:
             doubt = prior.doubt(call.digest(), levels)

@@ -84,8 +84,9 @@ class Workload(NamedTuple):
         busiest rank's, if there is a group.
         """
         shape, rules = self.shape, setup.rules
-        tokens, heads, far, far_cost = share or (shape.tokens, shape.heads, 0, 0.0)
+        tokens, heads, far, far_cost, exchange = share or (shape.tokens, shape.heads, 0, 0.0, 0.0)
         shares = rules.sharing and branches > 1
+        costs = setup.costs._replace(other=self.costs.other + exchange + far * far_cost)
         far, sparse = far * setup.reuses, not training.obstacle(setup.config, self.costs)
         rows = shape.batch * heads * tokens
         selection = shape.selection_bytes(heads, tokens) + 4 * rows * setup.by_content
@@ -97,4 +98,5 @@ class Workload(NamedTuple):
         for other in others:
             room = Room(room.device - other.used.device, room.host - other.used.host)
         storage = plan_storage(needs, shape.layers, room)
-        return setup._replace(storage=storage, shares=shares, far_cost=far_cost)
+        setup = setup._replace(storage=storage, shares=shares, far_cost=far_cost)
+        return setup._replace(exchange_cost=exchange, costs=costs)
