@@ -62,6 +62,20 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
+def download(x: Tensor) -> Callable[[], Tensor]:
+    """Start to copy `x` to the host. The result gives it, and waits for no later work of a GPU."""
+    if not x.is_cuda:
+        return lambda: x
+    copy, done = x.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record(torch.cuda.current_stream(x.device))
+
+    def arrived() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return arrived
+
+
 def capacity(device: torch.device) -> tuple[float | None, float | None]:
     """A GPU's rough FLOP/s in dense attention, and the bytes that this process may use."""
     if device.type != "cuda":

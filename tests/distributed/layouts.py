@@ -89,6 +89,25 @@ def long_video(group):
     compare(group, (5, 29, 31), 1, sparse, layouts, selector={"group": 512, "weights": weights})
 
 
+def changing(group):
+    """A pass expects to fetch what the one before did: too little, too much, or just enough."""
+    grid, sent = (4, 16, 16), []
+    varied, _ = inputs_for(grid, 2)
+    alike = varied.clone()
+    alike[0] = alike[0, :, :1]  # all groups then select the same keys
+    module = foveate.VideoAttention(1, 2, varied.shape[-1])
+    with foveate.apply(module, keep=0.2, dispatch="sparse"):
+        cases = [(x, attend(module, x, grid, None)) for x in (alike, varied)]
+    with foveate.apply(
+        module, group=group, keep=0.2, dispatch="sparse", layout="sequence"
+    ) as handle:
+        for x, want in (cases[n] for n in (0, 0, 1, 1, 0)):
+            before = handle.report().bytes_sent
+            assert_same(attend(module, x, grid, None), want)
+            sent.append(ranks.tally(handle.report().bytes_sent - before)[0])
+    assert sent[1] < sent[4] < sent[2] == sent[3]
+
+
 def cap(group):
     grid = (4, 16, 16)
     x, _ = inputs_for(grid, 2)

@@ -193,8 +193,8 @@ def run_all(*checks):
 @pytest.mark.parametrize(
     ("count", "checks"),
     [
-        (2, [models, compiled, layouts.long_video, layouts.cap]),
-        (3, [models, features, guidance, across.frozen]),
+        (2, [models, compiled, layouts.long_video, layouts.cap, layouts.changing]),
+        (3, [models, features, guidance, layouts.changing, across.frozen]),
         (
             4,
             [

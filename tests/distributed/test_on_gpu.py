@@ -50,7 +50,7 @@ def forecasts(group):
         (1, [layouts.long_video]),
         (2, [layouts.long_video, layouts.cap, forecasts]),
         (4, [layouts.long_video, layouts.cap, layouts.predicted_bytes, across.frozen, forecasts]),
-        (4, [across.between_nodes]),
+        (4, [layouts.changing, across.between_nodes]),
     ],
 )
 def test_ranks_match_one_process(count, checks):

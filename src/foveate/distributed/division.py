@@ -38,6 +38,13 @@ class Division:
         self.transport = self.everyone.among(self.teams[self.team])
         self.fetches = [Fetches() for _ in self.blocks]
 
+    def expect_as(self, earlier: "Division") -> None:
+        """Expect each layer that is laid out as it was `earlier` to fetch as many keys again."""
+        if (earlier.teams, earlier.job.shards) == (self.teams, self.job.shards):
+            layers = self.fetches, earlier.fetches, self.choices, earlier.choices
+            for own, before, choice, chosen_before in zip(*layers, strict=True):
+                own.counts = before.counts if choice[:2] == chosen_before[:2] else None
+
     @property
     def rows(self) -> int:
         """This rank's rows of video. With no tokens it has one, which is ignored."""

@@ -146,8 +146,11 @@ class Group:
         widest = shard_sizes(shape.tokens, len(teams[-1]), unit)[0]
         shards = Parts.of_shards(grid, plan.stretch, job.shards)
         layers = blocks, choices, [layer.rounding > 0 for layer in plan.layers]
-        self.last = Division(self.everyone, teams, team, job, shards, widest, *layers)
-        return self.last
+        division = Division(self.everyone, teams, team, job, shards, widest, *layers)
+        if self.last is not None:
+            division.expect_as(self.last)
+        self.last = division
+        return division
 
     def _block(self, shape: Shape, plan: StepPlan, layer: int, selector: Selector) -> Block:
         if layer < plan.storage.layers:  # a cache is laid out as the ranks are, so they must stay

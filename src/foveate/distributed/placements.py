@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foveate.distributed import ring
 from foveate.distributed.exchange import Exchange, OwnHeads
-from foveate.distributed.fetch import Fetch
+from foveate.distributed.fetch import Counts, Fetch
 from foveate.distributed.parts import Parts, in_order, sorted_layout
 from foveate.distributed.selection import select_across, words_of
 from foveate.distributed.transport import Transport
@@ -70,8 +70,9 @@ class HeadPlacement(Placement):
 
 @dataclass
 class Fetches:
-    """How many remote keys were fetched, of how many."""
+    """How many remote keys were fetched, of how many. `counts` are a layer's latest."""
 
+    counts: Counts | None = None
     fetched: int = 0
     remote: int = 0
 
@@ -101,7 +102,6 @@ class PartPlacement(HeadPlacement):
         self.ring = Ring(transport.rank, transport.count, ring_size)
         self.carrier, self.cap, self.fetches = carrier, cap, fetches
         self.rows = max(1, self.size)
-        self._counts: list[int] | None = None  # which a recomputation and the backward pass share
 
     def select(self, q: Tensor, k: Tensor, selector: Selector, keep: Tensor) -> Tensor:
         own = self.heads.narrow(keep, -1)[..., None]
@@ -169,13 +169,16 @@ class PartPlacement(HeadPlacement):
 
     def _fetch(self, selection: Tensor) -> Fetch:
         by_part = selection.split(words_of(self.parts), 3)
-        fetch = Fetch(self.carrier, self.parts.sizes, by_part, self._counts)
-        self._counts = fetch.counts
+        return Fetch(self.carrier, self.parts.sizes, by_part, self.fetches.counts)
+
+    def _fetched_keys(self, selection: Tensor, kv: Tensor) -> Iterator[tuple[int, Tensor]]:
+        fetch = self._fetch(selection)
+        yield from fetch.keys(kv)
+        self.fetches.counts = counts = fetch.counts
         if self.size and self.heads.own:
             lanes, remote = selection[:, :, 0, 0].numel(), sum(self.parts.sizes) - self.size
-            self.fetches.fetched += fetch.fetched
+            self.fetches.fetched += sum(counts.taken) - counts.taken[self.transport.rank]
             self.fetches.remote += lanes * remote
-        return fetch
 
     def forward(
         self, inputs: Triple, selection: Tensor | None, selector: Selector, tail: bool
@@ -187,7 +190,7 @@ class PartPlacement(HeadPlacement):
             stops = ring.circulate(self.carrier, self.ring, self.parts.sizes, kv, self.ring.offsets)
             keys = ((stop.source, stop.kv) for stop in stops)
         else:
-            keys = self._fetch(selection).keys(kv)
+            keys = self._fetched_keys(selection, kv)
         for part, held in keys:
             if source := self.video_source(part, held, chosen[part], selector, tail):
                 total.add(*source.forward(q))
