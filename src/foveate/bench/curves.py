@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from foveate.bench.methods import FAR_GROUPS, FOVEATE, PEERS, SMALL_CACHE
+from foveate.bench.methods import BY_HEADS, FAR_GROUPS, FOVEATE, PEERS, SMALL_CACHE
 from foveate.files import read_json, replacing
 from foveate.policy.budget import between
 
 FORMAT = "foveate-curves", 1
 _STYLES = {FOVEATE: ("#c2410c", "o-"), SMALL_CACHE: ("#f59e0b", "o:")}
 _STYLES |= zip(PEERS, (("#1d4ed8", "s-"), ("#047857", "^-"), ("#57534e", "v-")), strict=True)
-_STYLES[FAR_GROUPS] = "#7e22ce", "d-"
+_STYLES |= {BY_HEADS: ("#f59e0b", "o-"), FAR_GROUPS: ("#7e22ce", "d-")}
 
 
 class Point(NamedTuple):

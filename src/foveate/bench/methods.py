@@ -20,7 +20,7 @@ from foveate.runtime.runner import Variant
 
 FOVEATE, SMALL_CACHE, WITHOUT = "Foveate", "Foveate in 1 GiB", "Foveate without"
 PEERS = "SeaCache", "FirstBlockCache", "cache-dit"
-FAR_GROUPS = "DiTango's rule"
+BY_HEADS, FAR_GROUPS = "Foveate by heads", "DiTango's rule"
 
 
 class Method(NamedTuple):

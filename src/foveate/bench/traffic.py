@@ -16,7 +16,7 @@ from torch import Tensor
 
 from foveate import ranks
 from foveate.bench import methods
-from foveate.bench.methods import FAR_GROUPS, FOVEATE, PEERS, WITHOUT, Method
+from foveate.bench.methods import BY_HEADS, FAR_GROUPS, FOVEATE, PEERS, WITHOUT, Method
 from foveate.bench.videos import Bench
 from foveate.generate.subjects import Case, Subject
 from foveate.integrations.apply import attach
@@ -39,6 +39,7 @@ def all_methods(cluster: Path) -> list[Method]:
     by_sequence = functools.partial(config, layout="sequence")
     ways = [
         (FOVEATE, config, Rules()),
+        (BY_HEADS, functools.partial(config, layout="heads"), Rules()),
         (f"{FOVEATE} by sequence", by_sequence, Rules()),
         (
             FAR_GROUPS,

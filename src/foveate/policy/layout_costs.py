@@ -62,7 +62,7 @@ class Block(NamedTuple):
 
 # Means of the default tolerance on the test bed, as the manual's benchmarks have them.
 COMPUTED_STEPS = 0.42
-_REUSED_WORK, _FAR_FETCHED, _ROUNDED_BYTES = 0.55, 0.95, 0.56
+_REUSED_WORK, _FAR_FETCHED, _ROUNDED_BYTES = 0.55, 0.99, 0.56
 
 
 def reusing_block(heads: int) -> Block:
