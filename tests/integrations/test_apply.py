@@ -142,14 +142,14 @@ def test_a_short_sequence_runs_dense_and_the_report_says_why():
     assert "8 sequence too short to gain (162 tokens)" in str(handle.report())
 
 
-def test_the_first_guided_step_is_dense_and_later_ones_checked():
+def test_the_first_step_is_dense_and_later_ones_checked():
     pipe = wans.pipeline()
-    options = {"grid": (4, 32, 32), "steps": 3, "guidance_scale": 2}
+    options = {"grid": (4, 32, 32), "steps": 3, "guidance_scale": 1}
     want = wans.sample(pipe, **options)
     handle = foveate.apply(pipe, tolerance=0.9, reuse=False)
     assert 0 < oracle.error(wans.sample(pipe, **options), want.double()) < 0.01
     for block in handle.report().blocks:
-        assert (block.dense_calls, block.sparse_calls) == ({"first steps": 2}, 4)
+        assert (block.dense_calls, block.sparse_calls) == ({"first steps": 1}, 2)
         assert 0 < block.error <= 0.9
 
 

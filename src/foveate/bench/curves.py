@@ -92,12 +92,11 @@ def draw(results: dict[str, Any], path: Path) -> None:
         if point.method == FOVEATE and point.speed and point.psnr:
             place = point.speed, point.psnr
             axes.annotate(point.setting, place, (6, 6), textcoords="offset points")
-    axes.set(xlabel=f"speed of denoising over dense, on {results['device']}")
     if "ranks" in results:
-        axes.set(
-            xlabel=f"fewer bytes between nodes than the best dense layout, {results['ranks']} ranks"
-        )
-    axes.set(ylabel="PSNR to the dense video, dB")
+        gain = f"fewer bytes between nodes than the best dense layout, {results['ranks']} ranks"
+    else:
+        gain = f"speed of denoising over dense, on {results['device']}"
+    axes.set(xlabel=gain, ylabel="PSNR to the dense video, dB")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.margins(0.1)
     axes.grid(alpha=0.3)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import diffusers
 from diffusers import DiffusionPipeline, ModelMixin
 
+from foveate import ranks
 from foveate.integrations.apply import apply, attach
 from foveate.pipelines.spec import SLOTS
 from foveate.policy.config import PRESETS, Config
@@ -39,8 +40,9 @@ def transformers_of(pipeline: DiffusionPipeline) -> list[ModelMixin]:
 
 
 def foveate_with(name: str, setting: str, config: Config, rules: Rules | None = None) -> Method:
-    variant = Variant(rules or Rules())
-    return Method(name, setting, lambda pipeline: attach(pipeline, config, variant=variant))
+    """On all ranks, if there are several."""
+    variant, group = Variant(rules or Rules()), ranks.everyone()
+    return Method(name, setting, lambda pipeline: attach(pipeline, config, group, variant=variant))
 
 
 def with_calibration(path: Path) -> Method:

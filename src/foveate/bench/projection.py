@@ -150,10 +150,8 @@ def _row(setup: Setup, name: str, blocks: list[Block], splits: tuple[Split, ...]
     ]
     # The other steps are forecast, and cost nothing.
     computed = 1.0 if blocks[0].far is None else layout_costs.COMPUTED_STEPS
-    attention, passes = (
-        sum(choice.seconds for choice in chosen),
-        1 if setup.trains else 2 * computed,
-    )
+    attention = sum(choice.seconds for choice in chosen)
+    passes = 1 if setup.trains else 2 * computed
     return {
         "name": name,
         "layouts": dict(Counter(str(choice.split) for choice in chosen)),

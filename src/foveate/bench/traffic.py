@@ -11,27 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
 from torch import Tensor
 
 from foveate import ranks
 from foveate.bench import methods
-from foveate.bench.methods import BY_HEADS, FAR_GROUPS, FOVEATE, PEERS, WITHOUT, Method
+from foveate.bench.methods import (
+    BY_HEADS,
+    FAR_GROUPS,
+    FOVEATE,
+    PEERS,
+    WITHOUT,
+    Method,
+    foveate_with,
+)
 from foveate.bench.videos import Bench
 from foveate.generate.subjects import Case, Subject
-from foveate.integrations.apply import attach
 from foveate.policy.config import PRESETS, Config
 from foveate.policy.plans import Rules
-from foveate.runtime.handle import Handle
+from foveate.policy.splits import all_splits
 from foveate.runtime.report import Report
-from foveate.runtime.runner import Variant
-
-
-def _on_all_ranks(name: str, setting: str, config: Config, rules: Rules) -> Method:
-    def enabled(pipeline: DiffusionPipeline) -> Handle:
-        return attach(pipeline, config, ranks.everyone(), variant=Variant(rules))
-
-    return Method(name, setting, enabled)
 
 
 def all_methods(cluster: Path) -> list[Method]:
@@ -49,11 +47,11 @@ def all_methods(cluster: Path) -> list[Method]:
     ]
     return [
         *(
-            _on_all_ranks(name, preset, settings(tolerance=preset), rules)
+            foveate_with(name, preset, settings(tolerance=preset), rules)
             for name, settings, rules in ways
             for preset in PRESETS
         ),
-        _on_all_ranks(WITHOUT, "eight bits", config(), Rules(eight_bits=False)),
+        foveate_with(WITHOUT, "eight bits", config(), Rules(eight_bits=False)),
         *(method for method in methods.all_methods() if method.name == "SeaCache"),
     ]
 
@@ -84,11 +82,9 @@ class Traffic(Bench):
         """Count what a dense block sends in each layout."""
         if method is not None:
             return
-        sides = [n for n in range(2, ranks.count()) if ranks.count() % n == 0]
-        grids = [f"{kind}:{side}" for kind in ("heads", "sequence") for side in sides]
-        for layout in ("heads", "sequence", *grids):
+        for layout in map(str, all_splits(ranks.count())):
             config = Config(dispatch="dense", layout=layout, cluster=str(self.cluster))
-            _, figures = self.make(case, _on_all_ranks("dense", layout, config, Rules()), 1)
+            _, figures = self.make(case, foveate_with("dense", layout, config), 1)
             self._dense[layout] = figures["bytes"] / figures["blocks_run"]
         if not min(self._dense.values()):
             raise ValueError(f"{self.cluster} puts all ranks in one node; set ranks_per_node")
@@ -107,9 +103,8 @@ class Traffic(Bench):
         return video, figures
 
     def reported(self, report: Report) -> dict[str, Any]:
-        fetched, reused = (
-            sum(each) for each in zip(*(x.groups for x in report.blocks), strict=True)
-        )
+        fetched = sum(block.groups[0] for block in report.blocks)
+        reused = sum(block.groups[1] for block in report.blocks)
         return super().reported(report) | {
             "bytes": ranks.tally(report.bytes_between_nodes)[0],
             "far_fetched": fetched / (fetched + reused) if fetched else None,

@@ -54,13 +54,9 @@ class Division:
         """The transport for a layer's q, k, v and output."""
         if not self.rounds[layer]:
             return self.transport
-        own, pairs = (
-            self.job.nodes[self.transport.rank],
-            zip(self.transport.members, self.job.nodes, strict=True),
-        )
-        return replace(
-            self.transport, rounds=frozenset(rank for rank, node in pairs if node != own)
-        )
+        node_of = dict(zip(self.transport.members, self.job.nodes, strict=True))
+        far = (rank for rank, node in node_of.items() if node != node_of[self.transport.own])
+        return replace(self.transport, rounds=frozenset(far))
 
     def exchange(self, layer: int, text: int) -> Exchange:
         split, owned, *_ = self.choices[layer]

@@ -72,6 +72,7 @@ class Fetch:
     The host must know a transfer's size, which the GPU finds. So that the GPU never waits for it,
     the first transfer goes at once, with the size that is `expected` from the pass before. The host
     reads the true sizes while the own keys are attended, and any rows that are missing follow.
+    If they are `known` to be as expected, it does not read them again.
     """
 
     def __init__(
@@ -80,18 +81,21 @@ class Fetch:
         sizes: Sequence[int],
         selections: Sequence[Tensor],
         expected: Counts | None,
+        known: bool,
     ) -> None:
         self.transport, own, parts = transport, transport.rank, transport.count
         asking = [any_group(each) for each in selections]
         asked = transport.swap(asking, [asking[own].shape] * parts)
         wanted = [unpack(bits) for bits in (*asking, *asked)]
-        self._sums = download(torch.stack([each.sum() for each in wanted]))
+        self._sums = None if known else download(torch.stack([each.sum() for each in wanted]))
         orders = list(map(_Order, wanted, [*sizes, *[sizes[own]] * parts]))
         self.taken, self.given = orders[:parts], orders[parts:]
         self._expected = expected or Counts([0] * parts, [0] * parts)
 
     @functools.cached_property
     def counts(self) -> Counts:
+        if self._sums is None:
+            return self._expected
         sums = self._sums().tolist()
         return Counts(sums[: self.transport.count], sums[self.transport.count :])
 

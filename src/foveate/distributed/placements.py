@@ -102,6 +102,7 @@ class PartPlacement(HeadPlacement):
         self.ring = Ring(transport.rank, transport.count, ring_size)
         self.carrier, self.cap, self.fetches = carrier, cap, fetches
         self.rows = max(1, self.size)
+        self._counted = False  # a recomputation and the backward pass fetch the same keys again
 
     def select(self, q: Tensor, k: Tensor, selector: Selector, keep: Tensor) -> Tensor:
         own = self.heads.narrow(keep, -1)[..., None]
@@ -169,12 +170,13 @@ class PartPlacement(HeadPlacement):
 
     def _fetch(self, selection: Tensor) -> Fetch:
         by_part = selection.split(words_of(self.parts), 3)
-        return Fetch(self.carrier, self.parts.sizes, by_part, self.fetches.counts)
+        return Fetch(self.carrier, self.parts.sizes, by_part, self.fetches.counts, self._counted)
 
     def _fetched_keys(self, selection: Tensor, kv: Tensor) -> Iterator[tuple[int, Tensor]]:
         fetch = self._fetch(selection)
         yield from fetch.keys(kv)
         self.fetches.counts = counts = fetch.counts
+        self._counted = True
         if self.size and self.heads.own:
             lanes, remote = selection[:, :, 0, 0].numel(), sum(self.parts.sizes) - self.size
             self.fetches.fetched += sum(counts.taken) - counts.taken[self.transport.rank]

@@ -101,7 +101,9 @@ class Transport:
                 if self.members[peer] in self.rounds and x.is_floating_point():
                     carried = parcel(x) if call is dist.isend else empty_parcel(x)
                 if x.is_cuda and "nccl" not in dist.get_backend_config(self.group):
-                    carried = carried.cpu()  # gloo sends from the host only
+                    # gloo sends from the host only.
+                    sends = call is dist.isend
+                    carried = carried.cpu() if sends else torch.empty_like(carried, device="cpu")
                 if call is dist.isend:
                     self.sent[self.members[peer]] += carried.nbytes
                 elif carried is not x:

@@ -46,8 +46,8 @@ class Block(NamedTuple):
         cap: the largest share of the remote keys that a rank fetches.
         crowds: for the splits that have run, what `union` took.
         far: under reuse, the share of steps at which other nodes' keys are computed. Whole keys
-            then go round the ring, and `shares` stand for the mean work.
-        rounded: the share of the bytes between nodes that is left when some go in eight bits.
+            then go round the ring, and `shares` stand for the mean work. Most bytes between nodes
+            are then in eight bits.
     """
 
     heads: int
@@ -57,7 +57,6 @@ class Block(NamedTuple):
     cap: float = 1.0
     crowds: tuple[tuple[Split, float], ...] = ()
     far: float | None = None
-    rounded: float = 1.0
 
 
 # Means of the default tolerance on the test bed, as the manual's benchmarks have them.
@@ -67,7 +66,7 @@ _REUSED_WORK, _FAR_FETCHED, _ROUNDED_BYTES = 0.55, 0.99, 0.56
 
 def reusing_block(heads: int) -> Block:
     """A mean computed step, for a layout that must last a whole request."""
-    return Block(heads, (_REUSED_WORK,) * heads, far=_FAR_FETCHED, rounded=_ROUNDED_BYTES)
+    return Block(heads, (_REUSED_WORK,) * heads, far=_FAR_FETCHED)
 
 
 def union(shares: Array, crowd: float) -> Array:
@@ -141,7 +140,8 @@ def _bytes(job: Job, block: Block, split: Split) -> tuple[Array, Array]:
     )
     keys = text + 2 * row * (passes * at.ring_tokens + job.backward * at.ring_gradients)
     if block.far is not None:
-        exchange, keys = exchange * (1, block.rounded), keys * block.far * (1, block.rounded)
+        left = 1, _ROUNDED_BYTES  # inside a node, and beyond it
+        exchange, keys = exchange * left, keys * block.far * left
     if block.shares is None or block.far is not None or split.parts == 1:
         return exchange, np.broadcast_to(keys, (block.heads, *keys.shape))
     scored = (block.rank or job.head_dim) * job.itemsize

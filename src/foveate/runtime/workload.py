@@ -98,5 +98,6 @@ class Workload(NamedTuple):
         for other in others:
             room = Room(room.device - other.used.device, room.host - other.used.host)
         storage = plan_storage(needs, shape.layers, room)
-        setup = setup._replace(storage=storage, shares=shares, far_cost=far_cost)
-        return setup._replace(exchange_cost=exchange, costs=costs)
+        return setup._replace(
+            costs=costs, storage=storage, shares=shares, far_cost=far_cost, exchange_cost=exchange
+        )
