@@ -67,7 +67,7 @@ def whole_pipeline():
 
 def sample(pipe, grid=(3, 6, 9), steps=4, seed=0, **options):
     generator = torch.Generator().manual_seed(seed)
-    prompt, negative = torch.randn(2, 1, 5, 32, generator=generator)
+    prompt, negative = torch.randn(2, 1, 5, 32, generator=generator).to(pipe._execution_device)
     return pipe(
         prompt_embeds=prompt,
         negative_prompt_embeds=negative,

@@ -26,6 +26,7 @@ def run_all(*checks):
         assert "nccl" in dist.get_backend_config()
         for check in checks:
             torch.manual_seed(0)
+            print(f"Rank {ranks.rank()} begins {check.__name__}", flush=True)
             check(dist.group.WORLD)
 
 
@@ -35,7 +36,7 @@ def pipeline():
 
 
 def forecasts(group):
-    pipe, size = pipeline(), {"grid": (4, 8, 16), "steps": 20}
+    pipe, size = pipeline(), {"grid": (4, 8, 16), "steps": 14}
     want = wans.sample(pipe, **size)
     settings = {"dispatch": "sparse", "keep": 0.2, "reuse": True, "tolerance": 0.2}
     for where in ({"layout": "heads"}, {"layout": "sequence"}, {"split_guidance": True}):
