@@ -3,9 +3,11 @@
 import hashlib
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
+_SAMPLED = 16  # values of each weight
 _LORA_STATE = "active_adapters", "merged_adapters", "disable_adapters", "scaling"
 _MOVING_WEIGHTS = "group_offloading", "layerwise_casting"  # hooks that change no result
 
@@ -52,16 +54,19 @@ def digest_of(model: nn.Module) -> str | None:
 
     The sample is rounded to bfloat16, so that a model has one digest in it and in float32.
     """
-    samples: dict[torch.device, list[torch.Tensor]] = {}
+    samples: dict[object, list[torch.Tensor]] = {}
     for weight in model.parameters():
         if weight.is_meta or type(weight) is not nn.Parameter:
             return None
-        sample = weight.flatten()[:: 1 + weight.numel() // 16].to(torch.bfloat16)
-        samples.setdefault(weight.device, []).append(sample)
+        # Unbroken samples of one type are joined by a single kernel.
+        middle = weight.numel() // 2
+        sample = weight.flatten()[middle : middle + _SAMPLED]
+        samples.setdefault((weight.device, weight.dtype), []).append(sample)
+    joined = [torch.cat(each).to("cpu", torch.bfloat16) for each in samples.values()]
     # Sorted, since offloading decides which weights lie where.
-    values = torch.cat([torch.cat(each).cpu() for each in samples.values()]).float().sort().values
+    values = np.sort(torch.cat(joined).float().numpy())
     adapters = [each for each in state_of(model).version if isinstance(each, str)]
-    return hashlib.sha256(values.numpy().tobytes() + repr(adapters).encode()).hexdigest()[:16]
+    return hashlib.sha256(values.tobytes() + repr(adapters).encode()).hexdigest()[:16]
 
 
 def replaces_attention(attention: nn.Module) -> bool:
