@@ -41,9 +41,11 @@ def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator["av.Vide
 
     if path.exists() and not path.is_file():
         raise ValueError("it is not a file")
+    # PyAV 19 has no such argument. Earlier ones refuse a title that is not UTF-8.
+    lenient: Any = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # Opened here so that FFmpeg never takes a name from a manifest for a URL.
-        with path.open("rb") as file, av.open(file, "r", metadata_errors="ignore") as container:
+        with path.open("rb") as file, av.open(file, "r", **lenient) as container:
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             stream = container.streams.video[0]
