@@ -16,8 +16,9 @@ from foveate.generate.fidelity import psnr
 from foveate.generate.loading import load_sampler, load_subject
 from foveate.runtime.runner import Variant
 from foveate.train import objectives
+from foveate.train.loop import learning_rate
 from foveate.train.metrics import read_metrics
-from foveate.train.settings import merged
+from foveate.train.settings import merged, new_job
 from foveate.train.trainer import train
 from tests import families, oracle, processes, wans
 from tests.train.test_trainer import on_cpu
@@ -27,7 +28,8 @@ SPARSE = {"keep": 0.1, "dispatch": "sparse"}
 
 
 def distilling(model, *more):
-    given = {"model": str(model), "steps": 4, "compile": False, "warm_up_steps": 0}
+    given = {"model": str(model), "steps": 4, "compile": False}
+    given |= {"warm_up_steps": 0, "decay_steps": 0}
     given |= {"attention": {"selector": "pooled", "taper": 2}, "lora": {"rank": 2}}
     given |= {"sampling": {"frames": 9, "height": 48, "width": 80, "steps": 3}}
     return merged(given, {"log": {"every": 1}}, *more)
@@ -160,6 +162,13 @@ def test_a_lora_that_goes_on_is_its_own_teacher(pretrained, clips, tmp_path):
     every_key = {"attention": {"keep": 0.9999}, "steps": 1}
     train(None, tmp_path / "sparse", distilling(tmp_path / "style", every_key), prompts=["cat"])
     assert read_metrics(tmp_path / "sparse" / runs.METRICS)[0]["loss"] < 1e-4
+
+
+def test_the_rate_decays_over_the_steps_that_are_asked_for_unless_it_is_given(pretrained):
+    given = {"model": str(pretrained), "distil": True, "steps": 300}
+    usual, own = (new_job(given | x).settings for x in ({}, {"learning_rate": 2e-5}))
+    assert [learning_rate(usual, step) for step in (100, 201)] == pytest.approx([1e-3, 5e-4])
+    assert learning_rate(own, 100) == 2e-5
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,8 @@ class Batches:
             start = dice.randint(0, clip["value"].shape[1] - length) if anywhere else 0
             text = load(self.uncaptioned if dice.random() < settings.uncaptioned else item.text)
             if item.sampled:
-                windows.append(Window.of_step(clip, dice.random(), text))
+                # Mostly early steps, whose errors move the whole video.
+                windows.append(Window.of_step(clip, dice.random() ** 2, text))
                 continue
             frames_cut = slice(start, start + length)
             windows.append(Window.of(clip, frames_cut, text, dice.gauss(), dice.getrandbits(63)))

@@ -20,6 +20,7 @@ Given = dict[str, Any]
 """Settings as a TOML file holds them, with any left out."""
 
 _RATES = {"full": 1e-5, "lora": 1e-4, "predictors": 0.0}
+_DISTILLING_RATES = {"full": 1e-4, "lora": 1e-3}  # higher, since the target has no noise in it
 # What may change when a run is resumed. A new count of ranks needs a new batch or accumulation.
 _FREE = ("steps", "batch", "accumulate", "context", "checkpointing", "compile", "timeout", "log")
 _FREE_KEYS = ("data.cache", *(f"attention.{name}" for name in PLACEMENT))
@@ -113,6 +114,7 @@ def _for_distilling(model: Model, defaults: Given, given: Given) -> Given:
     """Prompts are sampled at the first size and the longest length that are `given` for clips."""
     found = merged(defaults, {"attention": {"dispatch": "sparse", "taper": 100}, "weight_decay": 0})
     asked = Settings.parse(merged(found, given, {"model": model.name}))
+    found |= {"learning_rate": _DISTILLING_RATES[asked.tune], "decay_steps": 2 * asked.steps // 3}
     chosen = merged({}, given).get("data", {})
     size = (
         dict(zip(("height", "width"), asked.data.sizes[0], strict=True))
