@@ -58,6 +58,17 @@ def short_is_long(monkeypatch):
     monkeypatch.setattr("foveate.policy.costs.SHORTEST", 0)
 
 
+@pytest.fixture
+def fast_host(monkeypatch):
+    """Leaves launches out of a GPU's costs, by which a tiny model would stay dense."""
+    from foveate.policy import costs
+
+    def estimate(shape, device, *rest, real=costs.estimate):
+        return real(shape, device._replace(flops=None), *rest)
+
+    monkeypatch.setattr(costs, "estimate", estimate)
+
+
 @pytest.fixture(scope="session")
 def run(clips, tmp_path_factory):
     """A tiny run of a few steps. Tests that change it must copy it."""

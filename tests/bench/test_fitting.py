@@ -17,7 +17,7 @@ def test_the_transformers_have_their_published_sizes(name, billions):
     assert model.num_parameters() / 1e9 == pytest.approx(billions, rel=0.01)
 
 
-def test_a_small_model_fills_its_cache_and_reuses_it():
+def test_a_small_model_fills_its_cache_and_reuses_it(fast_host):
     vae, video = {"base_dim": 2, "num_res_blocks": 1}, {"frames": 13, "height": 512, "width": 512}
     model = fitting.Published(TRANSFORMER, vae, {"boundary_ratio": 0.875}, video, TEXT)
     row = fitting.measure(model, 8)

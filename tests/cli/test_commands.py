@@ -83,7 +83,7 @@ def command(*arguments):
     cli.main()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="ranks cannot share one GPU")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
 def test_two_ranks_generate_and_compare_as_one_process_does(foveate, run, tmp_path):
     options = [run, "--prompt", "red", "--steps", 2, "--out"]
     for name, one, two in (("generate", "1.mp4", "2.mp4"), ("compare", "1", "2")):
@@ -105,7 +105,7 @@ def test_plan_projects_the_papers_scales_and_a_run(foveate, run):
     assert code == 0 and "projections" in said and "keep 0.25" in said and "dense ring" in said
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="ranks cannot share one GPU")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
 def test_cluster_checks_every_layout_and_writes_a_file_that_plan_reads(foveate, tmp_path):
     file, options = tmp_path / "c.json", ["--grid", "2x16x16", "--heads", 2, "--head-dim", 16]
     assert processes.as_ranks(2, command, "cluster", "--out", file, *options) == [0, 0]
@@ -124,7 +124,7 @@ def test_compare_takes_a_file_of_prompts_and_names_videos_for_vbench(foveate, ru
         assert {file.name for file in (tmp_path / "compare" / side).iterdir()} == set(names)
 
 
-def test_a_calibration_from_the_command_line_is_followed(foveate, run, short_is_long):
+def test_a_calibration_from_the_command_line_is_followed(foveate, run, short_is_long, fast_host):
     options = (
         "--steps",
         4,
@@ -158,6 +158,16 @@ def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):
     assert results["steps"][0]["ratio"] > 0 and "in stage 2" in said and "learned scores" in said
     code, shown = foveate("bench", "--show", "bench.json", "--plot", "a.png")
     assert code == 0 and shown in said and (tmp_path / "a.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_bench_keeps_its_cases_when_memory_runs_out_in_the_step(foveate, tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("foveate.bench.step.run_step", full)
+    message, _ = foveate("bench", "--grid", "1x8x16", "--heads", 2, "--no-peers")
+    assert "out of memory" in message and "\n" not in message
+    assert len(json.loads((tmp_path / "bench.json").read_text())["cases"]) == 1
 
 
 @pytest.mark.parametrize(

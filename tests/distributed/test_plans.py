@@ -9,7 +9,7 @@ import foveate
 from tests import oracle, processes, zoo
 from tests.integrations.test_every_model import REUSING, sample
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="ranks cannot share one GPU")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
 PLANNED = "ChronoEdit", "Helios", "LTX2Video", "LTXVideo", "MiniMaxH3", "PAN2"
 
 

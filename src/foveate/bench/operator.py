@@ -21,6 +21,8 @@ OPERATOR = "Foveate"
 KERNEL = "Foveate kernel"
 EIGHT_BITS = "Foveate, 8 bits"
 YARDSTICK = "Queries pooled by 16"
+_OURS = OPERATOR, KERNEL, EIGHT_BITS
+_PRODUCTS = {"forward": 4, "backward": 10}  # operations for a pair of tokens and a channel
 _CHECKED_GROUPS = 16
 _MOST_ERROR = 0.03  # well above bfloat16's rounding, and well below a wrong key or scale
 
@@ -60,8 +62,9 @@ def _lineup(
             yield "VSA Triton", keep, make(peers.vsa, case, keep, "block_sparse_attn_triton")
 
 
-def _check(contender: Contender, leaves: list[Tensor]) -> tuple[Tensor, float | None]:
+def _check(contender: Contender) -> tuple[Tensor, float | None]:
     """The checked queries' output and the peak memory, once it and all gradients prove right."""
+    leaves = [x.detach().requires_grad_(contender.trains) for x in contender.inputs]
     rows = contender.rows
     upstream = torch.zeros_like(leaves[0])
     upstream[:, rows] = torch.randn_like(upstream[:, rows])
@@ -89,11 +92,10 @@ def _check(contender: Contender, leaves: list[Tensor]) -> tuple[Tensor, float | 
     return out, memory.gib
 
 
-def measure(contender: Contender, exact: Tensor, with_stages: bool = False) -> dict[str, Any]:
+def _passes(contender: Contender) -> dict[str, Callable[[], None]]:
+    """The backward pass is that of the latest forward one."""
     leaves = [x.detach().requires_grad_(contender.trains) for x in contender.inputs]
-    device, (_, tokens, heads, dim) = exact.device, leaves[0].shape
-    checked, memory = _check(contender, leaves)
-    latest: list[Tensor] = []
+    latest, upstream = list[Tensor](), torch.randn_like(leaves[0])
 
     def forward() -> None:
         latest[:] = [contender.run(*leaves)]
@@ -101,22 +103,38 @@ def measure(contender: Contender, exact: Tensor, with_stages: bool = False) -> d
     def backward() -> None:
         torch.autograd.grad(latest[0], leaves, upstream, retain_graph=True)
 
-    upstream = torch.randn_like(leaves[0])
-    flop = contender.share * tokens**2 * heads * dim
+    return {"forward": forward, "backward": backward} if contender.trains else {"forward": forward}
+
+
+def measure(contender: Contender, exact: Tensor, with_host: bool = False) -> dict[str, Any]:
+    _, tokens, heads, dim = contender.inputs[0].shape
+    checked, memory = _check(contender)
+    passes, pairs = _passes(contender), contender.share * tokens**2 * heads
     row: dict[str, Any] = {"share": contender.share, "error": relative_error(checked, exact)}
-    passes = ("forward", forward, 4), ("backward", backward, 10)
-    for name, call, products in passes[: 1 + contender.trains]:
-        row[f"{name}_ms"] = ms = milliseconds(call, device)
-        row[f"{name}_tflops"] = products * flop / ms / 1e9
-        if with_stages:
-            repeats = max(1, min(10, round(40 / ms)))
-            row.setdefault("stages", {})[name] = timing.stages(call, repeats)
+    for name, call in passes.items():
+        row[f"{name}_ms"] = ms = milliseconds(call, exact.device)
+        row[f"{name}_tflops"] = _PRODUCTS[name] * pairs * dim / ms / 1e9
     if contender.trains:
         row["peak_gib"] = memory
-    if with_stages:
+    if with_host:
         with torch.no_grad():
-            row["host_ms"] = timing.host_milliseconds(forward)
+            row["host_ms"] = timing.host_milliseconds(passes["forward"])
     return row
+
+
+def _case(inputs: Inputs, grid: Grid) -> Case:
+    return Case(inputs, grid, spread(_CHECKED_GROUPS, math.prod(grid) // GROUP, inputs[0].device))
+
+
+def add_stages(rows: list[dict[str, Any]], inputs: Inputs, grid: Grid) -> None:
+    """Profile Foveate's contenders among the `rows` that `run_case` gave."""
+    ours = {(row["name"], row["keep"]): row for row in rows if row["name"] in _OURS}
+    for name, keep, make in _lineup(_case(inputs, grid), [*{keep for _, keep in ours}], False):
+        if row := ours.get((name, keep)):
+            row["stages"] = {
+                direction: timing.stages(call, max(1, min(10, round(40 / row[f"{direction}_ms"]))))
+                for direction, call in _passes(make()).items()
+            }
 
 
 def run_case(
@@ -128,8 +146,7 @@ def run_case(
     announce: Callable[[str], None],
 ) -> list[dict[str, Any]]:
     """A row for each contender. A baseline or peer that cannot run gets a row that says why."""
-    q, k, v = inputs
-    case = Case(inputs, grid, spread(_CHECKED_GROUPS, math.prod(grid) // GROUP, q.device))
+    (q, k, v), case = inputs, _case(inputs, grid)
     heads = (x.split(1, 2) for x in (q[:, case.layout.queries[case.positions]], k, v))
     exact = torch.cat(
         [
@@ -144,8 +161,7 @@ def run_case(
         try:
             # A compiled backward pass would otherwise overwrite its saved tensors, and run once.
             with torch._functorch.config.patch(donated_buffer=False):
-                staged = name in (OPERATOR, KERNEL, EIGHT_BITS) and q.is_cuda
-                found = measure(make(), exact, staged)
+                found = measure(make(), exact, with_host=name in _OURS and q.is_cuda)
         except Exception as error:
             if name.startswith(OPERATOR):
                 raise

@@ -1,15 +1,13 @@
 """Learned selection beside the one that needs no training: what each holds, and its time."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveate.bench import timing
-from foveate.devices import milliseconds
 from foveate.generate.samplers import Sampler
 from foveate.ops.order import STRETCHES, Grid, layout_of
 from foveate.ops.placement import Placement
@@ -23,18 +21,15 @@ from foveate.runtime.runner import Variant
 from foveate.train.step import Batch, loss_of
 
 
-def selection_times(q: Tensor, k: Tensor, grid: Grid, keep: float) -> dict[str, dict[str, float]]:
-    """Projections included. `gpu_ms` leaves out the time that the GPU waits for the host."""
+def selections(q: Tensor, k: Tensor, grid: Grid, keep: float) -> dict[str, Callable[[], Tensor]]:
+    """A call of each selector, projections included, that has run once."""
     weights = predictor.fitted(predictor.moments(q, k, 0), min(Config().rank, q.shape[-1]))
     layout, shares = layout_of(grid, q.device), q.new_full((1, 1), keep, dtype=torch.float32)
-    times = {}
+    calls: dict[str, Callable[[], Tensor]] = {}
     for name, used in (("pooled", None), ("learned", weights.to(q.device))):
-        call = functools.partial(Selector("auto", used).select, q, k, layout, shares)
-        call()
-        times[name] = {"ms": milliseconds(call, q.device)}
-        if q.is_cuda:
-            times[name]["gpu_ms"] = sum(timing.stages(call, 10).values())
-    return times
+        calls[name] = functools.partial(Selector("auto", used).select, q, k, layout, shares)
+        calls[name]()
+    return calls
 
 
 @torch.no_grad()

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from foveate.bench.operator import run_case
-from foveate.devices import best_device, compute_dtype, device_name
+from foveate.bench import timing
+from foveate.bench.contenders import Inputs
+from foveate.bench.operator import add_stages, run_case
+from foveate.devices import best_device, compute_dtype, device_name, milliseconds
 from foveate.files import check_writable, read_json, write_json
 from foveate.kernels import GROUP
 from foveate.ops.attention import check_share
@@ -67,6 +69,11 @@ def run(
         "steps": [],
     }
     with bar("Benchmark", len(jobs) + (step is not None)) as advance:
+        for job in jobs:
+            results["cases"].append(_case(job, peers, _inputs(job, sampler, device)))
+            write_json(out, *_FORMAT, results)
+            advance()
+        # After the cases, since it takes far more memory, which a busy card may not have.
         if step is not None:
             from foveate.bench.step import SMALL, WAN_1_3B, run_step
 
@@ -75,10 +82,10 @@ def run(
             results["steps"] = [run_step(step.grid, keep, shape, device) for keep in step.keeps]
             write_json(out, *_FORMAT, results)
             advance()
-        for job in jobs:
-            results["cases"].append(_case(job, peers, sampler, device))
-            write_json(out, *_FORMAT, results)
-            advance()
+    if device.type == "cuda":
+        for job, case in zip(jobs, results["cases"], strict=True):
+            _profile(job, case, _inputs(job, sampler, device))
+        write_json(out, *_FORMAT, results)
     return results
 
 
@@ -86,26 +93,30 @@ def load(path: Path) -> dict[str, Any]:
     return read_json(path, *_FORMAT)
 
 
-def _case(job: Job, peers: bool, sampler: "Sampler | None", device: torch.device) -> dict[str, Any]:
-    from foveate.bench.selectors import selection_times
-
+def _inputs(job: Job, sampler: "Sampler | None", device: torch.device) -> Inputs:
     torch.manual_seed(0)
-    tokens = math.prod(job.grid)
     if job.trained and sampler is not None:
         from foveate.bench.trained import trained_inputs
 
-        q, k, v = trained_inputs(sampler, job.grid, job.heads)
-    else:
-        shape = (3, 1, tokens, job.heads, job.head_dim)
-        q, k, v = torch.randn(shape, dtype=compute_dtype(device), device=device)
+        return trained_inputs(sampler, job.grid, job.heads)
+    shape = (3, 1, math.prod(job.grid), job.heads, job.head_dim)
+    q, k, v = torch.randn(shape, dtype=compute_dtype(device), device=device)
+    return q, k, v
+
+
+def _case(job: Job, peers: bool, inputs: Inputs) -> dict[str, Any]:
+    from foveate.bench.selectors import selections
+
+    (q, k, _), tokens = inputs, math.prod(job.grid)
     rows = run_case(
-        (q, k, v),
+        inputs,
         job.grid,
         job.keeps,
         peers,
         job.trained,
         lambda what: say(f"{tokens} tokens: {what}"),
     )
+    calls = selections(q, k, job.grid, job.keeps[0])
     return {
         "grid": job.grid,
         "tokens": tokens,
@@ -113,8 +124,17 @@ def _case(job: Job, peers: bool, sampler: "Sampler | None", device: torch.device
         "head_dim": q.shape[-1],
         "inputs": "trained" if job.trained else "random",
         "rows": rows,
-        "selection": selection_times(q, k, job.grid, job.keeps[0]),
+        "selection": {name: {"ms": milliseconds(call, q.device)} for name, call in calls.items()},
     }
+
+
+def _profile(job: Job, case: dict[str, Any], inputs: Inputs) -> None:
+    """Add the GPU's own times to a `case`. They leave out what it waits for the host."""
+    from foveate.bench.selectors import selections
+
+    add_stages(case["rows"], inputs, job.grid)
+    for name, call in selections(*inputs[:2], job.grid, job.keeps[0]).items():
+        case["selection"][name]["gpu_ms"] = sum(timing.stages(call, 10).values())
 
 
 def versions(*packages: str) -> dict[str, str]:

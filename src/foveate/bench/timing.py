@@ -49,7 +49,10 @@ class PeakMemory:
 
 
 def stages(call: Callable[[], object], repeats: int) -> dict[str, float]:
-    """Milliseconds that the GPU spends in each of Foveate's stages during `call`."""
+    """Milliseconds that the GPU spends in each of Foveate's stages during `call`.
+
+    Once the profiler has run, every launch in the process is slower. So time everything first.
+    """
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for _ in range(repeats):
             call()
