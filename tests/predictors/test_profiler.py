@@ -7,6 +7,7 @@ from foveate.ops.order import layout_of
 from foveate.ops.placement import View
 from foveate.ops.probe import probe
 from foveate.ops.selector import Selector, project
+from foveate.ops.sparse import attend
 from foveate.predictors import predictor
 from foveate.predictors.profiler import SHARES, Profile, measure
 from tests import oracle
@@ -40,19 +41,33 @@ def test_a_profile_agrees_with_the_whole_attention_matrix(grid):
     critical = (weights.sort(descending=True).values.cumsum(-1) < 0.9).sum(-1) + 1
     assert profile.sparsity[0] == pytest.approx(1 - critical.double().mean(1) / tokens, abs=0.02)
     masses = torch.stack([part.sum(1) for part in weights.split(128, 1)], 1) / tokens
-    chosen, wider = (
-        unpack(s.for_kernels(s.select(q, k, layout, torch.tensor([[0.1]])), layout))[
-            0, ..., :tokens
-        ]
-        for s in (Selector("auto"), Selector("auto", group=256))
-    )
+    selection = Selector("auto").select(q, k, layout, torch.tensor([[0.1]]))
+    chosen = unpack(selection)[0, ..., :tokens]
     held, row = (masses * chosen).sum((1, 2)), SHARES.index(0.1)
     assert profile.held[row] == pytest.approx(held, rel=1e-4)
     best = masses.topk(round(0.1 * tokens)).values.sum((1, 2))
     assert profile.best[row] == pytest.approx(best, rel=1e-4)
-    assert profile.overlap[0] == pytest.approx(
-        (masses * chosen * wider).sum((1, 2)) / held, rel=1e-4
-    )
+
+
+@pytest.mark.parametrize("alike", [False, True])
+def test_groups_share_a_selection_only_if_that_adds_little_error(alike):
+    grid, (q, k, v) = (4, 16, 16), torch.randn(3, 1, 1024, 2, 16)
+    layout = layout_of(grid, CPU)
+    # Each group's queries look one way. Neighbouring groups look elsewhere, or all are alike.
+    ways = 2 * torch.randn(1 if alike else 8, 2, 16).expand(8, -1, -1)
+    q[0, layout.queries] = ways.repeat_interleave(128, 0)
+    view = View(q, k, v, layout, Selector("auto"))
+    sharing = Profile.of(measure(view, [layout] * 4, 0.1, True, 0)).sharing
+
+    def squared_error(group):
+        selector = Selector("auto", group=group)
+        selection = selector.select(q, k, layout, torch.tensor([[0.1]]))
+        out = attend(q, k, v, selector.for_kernels(selection, layout), layout, True, "auto").out
+        return float((out - oracle.dense(q, k, v)).square().sum())
+
+    want = [squared_error(128) / squared_error(group) for group in (256, 512)]
+    assert sharing[:, 0].tolist() == pytest.approx(want, rel=0.01)
+    assert (sharing >= 0.9).flatten().tolist() == [alike] * 4
 
 
 def test_the_predictors_gradient_is_that_of_the_kl_divergence():

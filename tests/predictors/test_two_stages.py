@@ -115,14 +115,14 @@ def test_the_profile_is_a_moving_average(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("overlap", "group"), [((0.5, 0.95), 128), ((0.95, 0.5), 256), ((1, 1), 512)]
+    ("sharing", "group"), [((0.5, 0.95), 128), ((0.95, 0.5), 256), ((1, 1), 512)]
 )
-def test_the_group_grows_with_the_overlap(overlap, group, monkeypatch):
+def test_the_group_grows_while_that_adds_little_error(sharing, group, monkeypatch):
     model, given = wide_transformer(), wans.inputs((5, 9, 13))
     handle = foveate.apply(model, **{**LEARNED, "keep": 0.9999})
     take_steps(model, handle, range(4))
     state = handle.state_dict()
-    profiler.Profile.of(state["profile"]).overlap[:] = torch.tensor(overlap)[:, None]
+    profiler.Profile.of(state["profile"]).sharing[:] = torch.tensor(sharing)[:, None]
     handle.load_state_dict(state)
     shapes, put = [], stash.Stash.put
     monkeypatch.setattr(stash.Stash, "put", lambda s, x: shapes.append(x.shape[2]) or put(s, x))

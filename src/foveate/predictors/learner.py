@@ -23,7 +23,7 @@ _LEAST_PROFILES = 3
 _NEW_WEIGHT = 0.1
 _RATES = 2e-3, 1e-3  # of the predictors, in stages 1 and 2
 _BETAS = 0.9, 0.99
-_LEAST_OVERLAP = 0.9
+_LEAST_SHARING = 0.9  # a larger group may add a ninth to the squared error
 _BETTER_ORDER = 0.7  # of the squared error; a smaller gain is not worth unsettling the model
 _ON_DEVICE = ("predictors", "exp_avg", "exp_avg_sq")
 # How far below `Config.recall` the average, or one profile, may fall before a block goes dense.
@@ -232,7 +232,7 @@ class Learner:
     def _group(self, profile: Profile | None) -> int:
         if profile is None or not self.learns:
             return GROUPS[0]
-        return GROUPS[int((profile.overlap.mean(-1) >= _LEAST_OVERLAP).cumprod(0).sum())]
+        return GROUPS[int((profile.sharing.mean(-1) >= _LEAST_SHARING).cumprod(0).sum())]
 
     def _budget(self, profile: Profile) -> budget.Budget:
         config, (norms, *errors) = self.config, profile.squares.tolist()

@@ -19,6 +19,7 @@ SHARES = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75)
 
 _CRITICAL_MASS = 0.9
 _QUERIES_APART = 16
+_NEGLIGIBLE = 1e-6  # a relative squared error
 
 
 class Profile(NamedTuple):
@@ -30,7 +31,8 @@ class Profile(NamedTuple):
         sparsity: one row: the share of keys beyond the fewest that hold 90% of a query's mass.
         held: the attention mass of the selected keys.
         best: the most mass that as many keys could hold for the group.
-        overlap: for each larger size of `GROUPS`, the part of `held` that it would select too.
+        sharing: for each larger size of `GROUPS`, the block's squared error at the smallest size
+            over that at this one. It is the same for all heads.
         squares: as `probe` gives them, over the block's squared norm.
         orders: for each of `STRETCHES`, the same squared error at one share of keys.
     """
@@ -38,7 +40,7 @@ class Profile(NamedTuple):
     sparsity: Tensor
     held: Tensor
     best: Tensor
-    overlap: Tensor
+    sharing: Tensor
     squares: Tensor
     orders: Tensor
 
@@ -54,7 +56,7 @@ ROWS = sum(_ROWS)
 def measure(view: View, others: Sequence[Layout], keep: float, tail: bool, turn: int) -> Tensor:
     """A `Profile` of one video of the batch, packed as `[ROWS, heads]`.
 
-    Overlap and orders are measured at `keep`. `others` has a layout for each of `STRETCHES`.
+    Sharing and orders are measured at `keep`. `others` has a layout for each of `STRETCHES`.
     """
     one = turn % view.q.shape[0], None
     q, k, v, layout, selector, heads = view
@@ -64,22 +66,24 @@ def measure(view: View, others: Sequence[Layout], keep: float, tail: bool, turn:
     plain = view._replace(selector=selector._replace(group=GROUP))
     squares = _relative(probe(view, SHARES, tail, turn))
     orders = [probe(plain._replace(layout=other), (keep,), tail, turn) for other in others]
-    masses = heads.widen(_masses(view.q, view.k, layout, selector, keep, turn), 1)
-    return torch.cat([masses, squares, *(_relative(each)[1:] for each in orders)])
+    masses = heads.widen(_masses(view.q, view.k, layout, plain.selector, turn), 1)
+    sharing = _sharing(view, keep, tail, turn).expand(-1, masses.shape[1])
+    return torch.cat([masses, sharing, squares, *(_relative(each)[1:] for each in orders)])
+
+
+def _sharing(view: View, keep: float, tail: bool, turn: int) -> Tensor:
+    """By error, since a selection can hold 95% of another's mass and err twice as much."""
+    views = (view._replace(selector=view.selector._replace(group=size)) for size in GROUPS)
+    errors = torch.stack([_relative(probe(each, (keep,), tail, turn))[1].sum() for each in views])
+    errors = errors[:, None] + _NEGLIGIBLE
+    return errors[0] / errors[1:]
 
 
 @without_autocast
-def _masses(
-    q: Tensor, k: Tensor, layout: Layout, selector: Selector, keep: float, turn: int
-) -> Tensor:
-    """The rows of a `Profile` before `squares`."""
+def _masses(q: Tensor, k: Tensor, layout: Layout, selector: Selector, turn: int) -> Tensor:
+    """The rows of a `Profile` before `sharing`."""
     groups, rows = sampled_groups(layout, turn)
-    own = selector._replace(group=GROUP).try_shares(q, k, layout, groups, (*SHARES, keep))[0]
-    wider = [
-        selector._replace(group=size).try_shares(q, k, layout, groups, (keep,))[0]
-        for size in GROUPS[1:]
-    ]
-    selections = torch.cat([own, torch.cat(wider, 1) & own[:, -1:]], 1)
+    selections = selector.try_shares(q, k, layout, groups, SHARES)[0]
     tokens = layout.video(k).shape[1]
     real = (rows >= 0).to(q.dtype)
     parts = []
@@ -90,15 +94,13 @@ def _masses(
         masses = (real[:, None] @ weights)[:, :, 0].float() / (rows >= 0).sum()
         chosen = unpack(selections[heads])[..., :tokens]
         held = (chosen * masses[:, None]).sum((2, 3))
-        counts = chosen[:, : len(SHARES)].sum(-1).mT
+        counts = chosen.sum(-1).mT
         best = masses.sort(descending=True).values.cumsum(-1).gather(-1, counts.clamp(min=1) - 1)
         some = weights[:, :, ::_QUERIES_APART].sort(descending=True).values.float().cumsum(-1)
         critical = ((some < _CRITICAL_MASS).sum(-1) + 1).clamp(max=tokens)
         counted = rows[:, ::_QUERIES_APART] >= 0
         sparsity = 1 - (critical * counted).sum((1, 2)) / counted.sum() / tokens
-        held, alone, shared = held.split([len(SHARES), 1, len(wider)], 1)
-        overlap = shared / alone.clamp(min=1e-30)
-        parts.append(torch.cat([sparsity[:, None], held, best.sum(1), overlap], 1))
+        parts.append(torch.cat([sparsity[:, None], held, best.sum(1)], 1))
     return torch.cat(parts).T
 
 
