@@ -21,7 +21,7 @@ from foveate.policy.layouts import Choice
 class Division:
     """This rank is in `teams[team]`. `widest` is the most tokens that a rank of any team holds.
 
-    `rounds` says for each layer whether it sends eight bits to other nodes.
+    `int8_layers` says for each layer whether it sends eight bits to other nodes.
     """
 
     everyone: Transport
@@ -32,7 +32,7 @@ class Division:
     widest: int
     blocks: list[Block]
     choices: list[Choice]
-    rounds: list[bool]
+    int8_layers: list[bool]
 
     def __post_init__(self) -> None:
         self.transport = self.everyone.among(self.teams[self.team])
@@ -52,11 +52,11 @@ class Division:
 
     def _carrier(self, layer: int) -> Transport:
         """The transport for a layer's q, k, v and output."""
-        if not self.rounds[layer]:
+        if not self.int8_layers[layer]:
             return self.transport
         node_of = dict(zip(self.transport.members, self.job.nodes, strict=True))
         far = (rank for rank, node in node_of.items() if node != node_of[self.transport.own])
-        return replace(self.transport, rounds=frozenset(far))
+        return replace(self.transport, int8_members=frozenset(far))
 
     def exchange(self, layer: int, text: int) -> Exchange:
         split, owned, *_ = self.choices[layer]

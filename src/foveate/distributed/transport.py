@@ -52,7 +52,7 @@ class Pending:
 class Transport:
     """`members` and `own` are ranks of `group`, counted from its rank `first`.
 
-    `sent` counts bytes by their receiver. With the members in `rounds`, floats go in eight bits.
+    `sent` counts bytes by their receiver. With `int8_members`, floats go in eight bits.
     """
 
     group: dist.ProcessGroup
@@ -60,7 +60,7 @@ class Transport:
     own: int
     first: int = 0
     sent: Counter[int] = field(default_factory=Counter)
-    rounds: frozenset[int] = frozenset()
+    int8_members: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, group: dist.ProcessGroup, size: int | None = None) -> "Transport":
@@ -98,7 +98,7 @@ class Transport:
                 if peer == own or not x.numel():
                     continue
                 carried = x
-                if self.members[peer] in self.rounds and x.is_floating_point():
+                if self.members[peer] in self.int8_members and x.is_floating_point():
                     carried = parcel(x) if call is dist.isend else empty_parcel(x)
                 if x.is_cuda and "nccl" not in dist.get_backend_config(self.group):
                     # gloo sends from the host only.

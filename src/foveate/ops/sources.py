@@ -69,10 +69,18 @@ class Total:
         rows = state.lse.shape[1]
         for text, part in ((False, slice(self.video)), (True, slice(self.video, rows))):
             if part.stop > (part.start or 0):
-                new, old = State(*(x[:, part] for x in state)), self.states.get(text)
-                self.states[text] = merge(old, new) if old else State(wide(new.out), new.lse)
+                self._merge(text, State(*(x[:, part] for x in state)))
         if peak is not None:
             self.peak[:, :rows].clamp_(min=peak)
+
+    def include(self, other: "Total") -> None:
+        """Add the states of a total over other keys."""
+        for text, state in other.states.items():
+            self._merge(text, state)
+
+    def _merge(self, text: bool, new: State) -> None:
+        old = self.states.get(text)
+        self.states[text] = merge(old, new) if old else State(wide(new.out), new.lse)
 
     def of(self, text: bool) -> State:
         if text in self.states:

@@ -137,7 +137,7 @@ class Setup(NamedTuple):
         by_content: sparse attention takes its keys in their order by content.
         repairs: its systematic error is fitted on exact queries, and taken off.
         int8: it may use eight bits.
-        rounds: so may transfers between nodes.
+        int8_transfers: so may transfers between nodes.
         hurries: the steps are few and have one branch, so none can be spent on trials alone.
     """
 
@@ -158,7 +158,7 @@ class Setup(NamedTuple):
     by_content: bool = False
     repairs: bool = False
     int8: bool = False
-    rounds: bool = False
+    int8_transfers: bool = False
     hurries: bool = False
 
 

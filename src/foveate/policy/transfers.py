@@ -21,7 +21,8 @@ def with_rounding(setup: Setup, plan: LayerPlan, square: float, price: float) ->
     """`plan` with its transfers in eight bits, if that saves more than their `square`d error."""
     error = _CANCELLED * math.sqrt(square)
     saved = (1 - PARCEL_SHARE) * (setup.exchange_cost + setup.far_cost * setup.storage.far)
-    return replace(plan, rounding=error) if setup.rounds and price * error**2 < saved else plan
+    pays = setup.int8_transfers and price * error**2 < saved
+    return replace(plan, rounding=error) if pays else plan
 
 
 def _far_error(known: "Layers", layer: int, stale: tuple[Band, ...], at: float) -> float:

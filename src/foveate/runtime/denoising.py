@@ -51,7 +51,7 @@ class Denoising:
         turn: picks the groups of queries that are tried.
         copies: how many branches are in the batch.
         int8: trials also try eight bits.
-        rounds: each layer tries what eight bits between nodes would do.
+        int8_transfers: each layer tries what eight bits between nodes would do.
         settle: plans a layer from its trial, as `attention.settled` does.
         order: that of the present layer's keys, if they are `arranged`.
     """
@@ -65,7 +65,7 @@ class Denoising:
     turn: int
     copies: int
     int8: bool
-    rounds: bool
+    int8_transfers: bool
     settle: Callable[[int, Array], LayerPlan]
     order: Tensor | None = None
 
@@ -181,7 +181,7 @@ class Denoising:
     ) -> None:
         """Measure the error of `out`, after any repair, or where it is exact that of a trial."""
         plan = self.plan.layers[layer]
-        if self.rounds:
+        if self.int8_transfers:
             self._try_rounding(layer, inputs, placement, selector.backend)
         if plan.error is not None and self.plan.repairs:
             self._repair(layer, inputs, out, placement, selector.backend)

@@ -75,7 +75,7 @@ def attend_groups(
             sampled[band[0]] = State(out[:, rows], lse[:, rows])
     for each in reused:
         total.add(_shifted(each.get(), near.of(text=False), 1))
-    total.add(State(*(torch.cat(x, 1) for x in zip(near.of(False), near.of(True), strict=True))))
+    total.include(near)
     if source := placement.text_source(k, v, keys.selector.backend):
         state, _ = source.forward(q)
         total.add(state)

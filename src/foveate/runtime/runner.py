@@ -270,7 +270,7 @@ class Runner:
             by_content=by_content,
             repairs=free and rules.repair,
             int8=free and rules.eight_bits and work.costs.saved_by_int8(1) > 0,
-            rounds=stores and reuses and rules.eight_bits and spans_nodes,
+            int8_transfers=stores and reuses and rules.eight_bits and spans_nodes,
             hurries=free and few and not request.schedule.guided,
         )
         if prior is not None:

@@ -209,7 +209,7 @@ class Trajectory:
             self.step,
             len(range(branches)[own]),
             self.setup.int8,
-            self.setup.rounds and self.step == 0,
+            self.setup.int8_transfers and self.step == 0,
             self._settle,
         )
 
