@@ -249,7 +249,9 @@ def test_eight_bits_err_by_their_rounding_alone(backend, dtype, dim, grid, tail,
     assert oracle.error(ours, plain.double()) < 0.007
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 9, 300), (1, 3, 7)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (2, 9, 7), (1, 3, 300), pytest.param((2, 9, 300), marks=pytest.mark.gpu)]
+)
 def test_the_schedule_has_every_item_once_and_long_ones_first(shape):
     counts = (torch.rand(*shape[:2], 1) * 20 * (1 + 9 * (torch.rand(shape) < 0.05))).int() + 1
     selection = pack(torch.arange(256) < counts[..., None]).to(DEVICE)
