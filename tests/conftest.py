@@ -6,11 +6,6 @@ from hypothesis import settings
 
 from tests.jobs import SETTINGS
 
-# NVRTC reports nothing about a kernel that it finds in the driver's cache.
-os.environ["CUDA_CACHE_DISABLE"] = "1"
-# Triton reads this when a kernel is defined, so it must be set before any is imported.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
