@@ -51,9 +51,14 @@ def try_selections(
     return torch.cat([exact[None], *errors]) * (rows >= 0)[:, None, None]
 
 
+def squared_errors(view: View, rows: Tensor, selections: Tensor, tail: bool) -> Tensor:
+    """`[1 + selections, heads]`: the squared norms of what `try_selections` gives."""
+    squares = try_selections(view, rows, selections, tail).square().sum((1, 2, 4))
+    return view.heads.widen(squares.float(), 1)
+
+
 def probe(view: View, shares: tuple[float, ...], tail: bool, turn: int) -> Tensor:
     """`[1 + shares, heads]`: the exact output's squared norm, then each share's squared error."""
     groups, rows = sampled_groups(view.layout, turn)
     selections = view.selector.try_shares(view.q, view.k, view.layout, groups, shares)
-    squares = try_selections(view, rows, selections, tail).square().sum((1, 2, 4))
-    return view.heads.widen(squares.float(), 1)
+    return squared_errors(view, rows, selections, tail)

@@ -10,7 +10,7 @@ from foveate.kernels import GROUP
 from foveate.ops.bits import unpack
 from foveate.ops.order import STRETCHES, Layout
 from foveate.ops.placement import View
-from foveate.ops.probe import probe, sampled_groups
+from foveate.ops.probe import probe, sampled_groups, squared_errors
 from foveate.ops.reference import chunks, without_autocast
 from foveate.ops.selector import GROUPS, Selector
 
@@ -73,9 +73,11 @@ def measure(view: View, others: Sequence[Layout], keep: float, tail: bool, turn:
 
 def _sharing(view: View, keep: float, tail: bool, turn: int) -> Tensor:
     """By error, since a selection can hold 95% of another's mass and err twice as much."""
-    views = (view._replace(selector=view.selector._replace(group=size)) for size in GROUPS)
-    errors = torch.stack([_relative(probe(each, (keep,), tail, turn))[1].sum() for each in views])
-    errors = errors[:, None] + _NEGLIGIBLE
+    q, k, _, layout, selector, _ = view
+    groups, rows = sampled_groups(layout, turn)
+    tried = [selector._replace(group=n).try_shares(q, k, layout, groups, (keep,)) for n in GROUPS]
+    squares = _relative(squared_errors(view, rows, torch.cat(tried, 2), tail))
+    errors = squares[1:].sum(1, keepdim=True) + _NEGLIGIBLE
     return errors[0] / errors[1:]
 
 
