@@ -4,11 +4,14 @@ import multiprocessing
 import os
 import socket
 
+import pytest
 import torch
 
 _CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _HEAVY = ["foveate.train.trainer", "diffusers.pipelines.wan.pipeline_wan", "peft", "pytest"]
 _CONTEXT.set_forkserver_preload(["foveate.cli", *_HEAVY])
+
+cpu_ranks = pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
 
 
 def _run(environment, threads, function, arguments):

@@ -83,7 +83,7 @@ def command(*arguments):
     cli.main()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
+@processes.cpu_ranks
 def test_two_ranks_generate_and_compare_as_one_process_does(foveate, run, tmp_path):
     options = [run, "--prompt", "red", "--steps", 2, "--out"]
     for name, one, two in (("generate", "1.mp4", "2.mp4"), ("compare", "1", "2")):
@@ -105,7 +105,7 @@ def test_plan_projects_the_papers_scales_and_a_run(foveate, run):
     assert code == 0 and "projections" in said and "keep 0.25" in said and "dense ring" in said
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
+@processes.cpu_ranks
 def test_cluster_checks_every_layout_and_writes_a_file_that_plan_reads(foveate, tmp_path):
     file, options = tmp_path / "c.json", ["--grid", "2x16x16", "--heads", 2, "--head-dim", 16]
     assert processes.as_ranks(2, command, "cluster", "--out", file, *options) == [0, 0]

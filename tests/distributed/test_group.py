@@ -19,7 +19,7 @@ from tests.distributed import layouts, traces
 from tests.integrations import test_hunyuan as hunyuan
 from tests.runtime import across
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
+pytestmark = processes.cpu_ranks
 SPARSE = {"keep": 0.3, "dispatch": "sparse"}
 
 

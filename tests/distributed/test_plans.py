@@ -2,14 +2,13 @@
 
 import diffusers
 import pytest
-import torch
 import torch.distributed as dist
 
 import foveate
 from tests import oracle, processes, zoo
 from tests.integrations.test_every_model import REUSING, sample
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
+pytestmark = processes.cpu_ranks
 PLANNED = "ChronoEdit", "Helios", "LTX2Video", "LTXVideo", "MiniMaxH3", "PAN2"
 
 

@@ -49,7 +49,7 @@ def test_the_plain_dit_trains_sparse_and_reuses(tmp_path):
     assert report.sparse_calls >= 10 and report.skipped_calls
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
+@processes.cpu_ranks
 def test_the_cluster_examples_run(tmp_path):
     assert processes.as_ranks(2, run_examples, "docs/clusters.md", tmp_path) == [0, 0]
     (tmp_path / "c.json").write_text(*examples("docs/clusters.md", "json"))

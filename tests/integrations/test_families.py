@@ -53,7 +53,7 @@ def divided():
                     assert_close(sample(pipe, **size), want)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
+@processes.cpu_ranks
 def test_every_family_is_the_same_on_two_ranks():
     assert processes.as_ranks(2, divided) == [0, 0]
 

@@ -301,7 +301,7 @@ def learn_beside_another_rank(folder):
         handle.save(folder / str(ranks.rank()))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="its ranks are on the CPU")
+@processes.cpu_ranks
 def test_ranks_that_see_different_videos_hold_one_state(tmp_path):
     assert processes.as_ranks(2, learn_beside_another_rank, tmp_path) == [0, 0]
     first, second = (load_file(tmp_path / rank / "foveate.safetensors") for rank in "01")
