@@ -12,6 +12,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 KERNELS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
 # Triton's interpreter multiplies bfloat16 wrongly.
 HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+cpu_sampling = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")
 
 
 def randn(*shape, dtype=torch.float32, device="cpu", count=3):

@@ -13,9 +13,8 @@ from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.loading import load_sampler
 from foveate.generate.subjects import of_sampler
 from foveate.runtime.runner import Variant
+from tests import oracle
 from tests.jobs import SETTINGS
-
-on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")
 
 
 def test_psnr_and_ssim_agree_with_scikit_image():
@@ -78,7 +77,7 @@ def test_compare_stores_figures_and_both_videos(run, tmp_path, keep):
     )
 
 
-@on_cpu
+@oracle.cpu_sampling
 def test_a_diffusers_folder_gives_the_video_of_its_own_pipeline(pretrained):
     sampler = load_sampler(str(pretrained))
     video = sampler(sampler.request(prompt="cat", frames=5, height=32, width=48, steps=2))

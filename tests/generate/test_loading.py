@@ -17,7 +17,7 @@ from foveate.train.trainer import train
 from tests import families, oracle, wans
 from tests.train.test_tuning import tuning
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")
+pytestmark = oracle.cpu_sampling
 SIZE = {"frames": 5, "height": 32, "width": 48, "steps": 4}
 
 

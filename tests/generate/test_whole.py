@@ -11,9 +11,9 @@ from foveate.generate.compare import compare_subject
 from foveate.generate.loading import load_subject
 from foveate.generate.stages import timed_stages
 from foveate.runtime.runner import Variant
-from tests import families
+from tests import families, oracle
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")
+pytestmark = oracle.cpu_sampling
 VIDEO = {"frames": 9, "height": 48, "width": 80, "steps": 3}
 CALL = {"prompt": "cat", "height": 48, "width": 80, "num_inference_steps": 3, "output_type": "pt"}
 

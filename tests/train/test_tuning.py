@@ -13,10 +13,9 @@ from foveate.pipelines.spec import Example
 from foveate.train import checkpoint
 from foveate.train.settings import merged
 from foveate.train.trainer import train
-from tests import wans
+from tests import oracle, wans
 from tests.jobs import SETTINGS
 
-on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")
 SMALL = {"learning_rate": 0.01, "data": {"sizes": [(32, 64)], "frames": [5]}}
 
 
@@ -44,7 +43,7 @@ def test_full_tuning_moves_every_part_and_plain_diffusers_loads_it(clips, pretra
     )
 
 
-@on_cpu
+@oracle.cpu_sampling
 def test_a_lora_resumes_and_is_the_same_in_plain_diffusers(clips, pretrained, tmp_path):
     given = tuning(pretrained, tune="lora", lora={"rank": 2, "alpha": 8}, steps=3)
     train(clips, tmp_path / "a", given)
@@ -122,7 +121,7 @@ def test_a_pickle_or_another_file_is_no_lora(pretrained, run, tmp_path, name):
         load_sampler(str(pretrained), tmp_path / name)
 
 
-@on_cpu
+@oracle.cpu_sampling
 def test_latents_are_scaled_as_the_image_to_video_pipeline_scales_them(pretrained):
     from diffusers import WanImageToVideoPipeline
 
