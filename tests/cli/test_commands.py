@@ -156,6 +156,7 @@ def test_bench_stores_results_that_it_can_show_and_draw(foveate, run, tmp_path):
     results = json.loads((tmp_path / "bench.json").read_text())
     assert [case["inputs"] for case in results["cases"]] == ["random", "trained"]
     assert results["steps"][0]["ratio"] > 0 and "in stage 2" in said and "learned scores" in said
+    assert results["steps"][0]["distilling_ms"] > 0 and "with the dense teacher" in said
     code, shown = foveate("bench", "--show", "bench.json", "--plot", "a.png")
     assert code == 0 and shown in said and (tmp_path / "a.png").read_bytes()[1:4] == b"PNG"
 

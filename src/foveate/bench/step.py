@@ -12,11 +12,12 @@ from foveate.bench import timing
 from foveate.bench.operator import WrongResultError, relative_error
 from foveate.devices import milliseconds
 from foveate.integrations.apply import apply
+from foveate.integrations.distillation import distillation_loss
 from foveate.integrations.models import WAN
 from foveate.integrations.spec import self_attentions
 from foveate.ops.dense import fastest_dense
 from foveate.ops.order import Grid
-from foveate.pipelines import weights
+from foveate.pipelines import spec_for, weights
 from foveate.pipelines.spec import Example
 from foveate.predictors.learner import STEPS_PER_PROFILE
 from foveate.train.step import Batch, loss_and_gradients, make_optimizer, train_step
@@ -45,6 +46,10 @@ def _batch(grid: Grid, shape: Shape, device: torch.device) -> list[Batch]:
     clean, noise = torch.randn(2, 1, 16, grid[0], 2 * grid[1], 2 * grid[2], device=device)
     text = torch.randn(1, shape.text_tokens, shape.text_dim, device=device)
     return [Batch(Example(clean, noise, torch.full((1,), 0.7, device=device), text))]
+
+
+def _distilling(model: Any, example: Example) -> Tensor:
+    return distillation_loss(model, spec_for(None).inputs(model, example), teacher=model)
 
 
 def _gradients(model: Any, batch: list[Batch]) -> dict[str, Tensor]:
@@ -106,7 +111,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
 
     step = functools.partial(train_step, model, optimizer, batch)
 
-    def timed() -> tuple[float, float | None]:
+    def timed(step: Callable[[], object]) -> tuple[float, float | None]:
         with timing.PeakMemory(device) as memory:
             step()
         return milliseconds(step, device, seconds=2), memory.gib
@@ -116,11 +121,13 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
         with apply(model, keep=_NEARLY_ALL, dispatch="sparse"):
             _require("Foveate with every key", _gradients(model, batch), dense)
         stages = [_stage(model, step, keep, 1, device)] if keep < 1 else []
-        dense_ms, dense_gib = timed()
+        dense_ms, dense_gib = timed(step)
         stages += [_stage(model, step, keep, 2, device)] if keep < 1 else []
         with apply(model, keep=keep, dispatch="sparse") as handle:
             sparse = _gradients(model, batch)
-            sparse_ms, sparse_gib = timed()
+            sparse_ms, sparse_gib = timed(step)
+            taught = [Batch(batch[0].example, _distilling)]
+            distilling_ms, _ = timed(functools.partial(train_step, model, optimizer, taught))
     return {
         "grid": grid,
         "tokens": math.prod(grid),
@@ -131,6 +138,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
         "ms": sparse_ms,
         "ratio": dense_ms / sparse_ms,
         "stages_ms": stages,
+        "distilling_ms": distilling_ms,
         "gradient_error": relative_error(sparse["self-attention"], dense["self-attention"]),
         "dense_peak_gib": dense_gib,
         "peak_gib": sparse_gib,

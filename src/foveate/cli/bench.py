@@ -247,3 +247,5 @@ def _print(results: dict[str, Any]) -> None:
         for stage, ms in enumerate(step.get("stages_ms", []), 1):
             ratio = step["dense_ms"] / ms
             print(f"With learned predictors, in stage {stage}: {ms:.0f} ms, {ratio:.3f}×")
+        if ms := step.get("distilling_ms"):
+            print(f"Distilling, with the dense teacher: {ms:.0f} ms, {step['dense_ms'] / ms:.2f}×")
