@@ -127,6 +127,7 @@ def test_a_calibration_is_run_beside_the_presets(subject, tmp_path, short_is_lon
     assert [row["request"]["calibration"] for row in curves.load(out)["rows"]] == ["followed"] * 2
 
 
+@processes.cpu_ranks
 def test_bytes_between_nodes_are_counted_on_several_ranks(subject, tmp_path):
     out, only = tmp_path / "nodes.json", ("Foveate fast", "* eight bits", "D* fast", "* 0.45*")
     with cluster_file(ranks_per_node=1, between_gb=0.01) as file:

@@ -169,6 +169,8 @@ def test_each_head_gets_the_keys_that_its_mass_needs():
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_checkpointing_neither_selects_nor_teaches_twice(compiled, monkeypatch):
+    if torch.cuda.is_available():
+        torch.cuda.init()  # or else compiling does it inside a checkpoint, which PyTorch refuses
     plain, results = wide_transformer(), []
     selections = counted(monkeypatch, selector.Selector, "select")
     lessons = counted(monkeypatch, predictor, "gradient")
