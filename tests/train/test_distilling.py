@@ -15,7 +15,6 @@ from foveate.generate.compare import compare_subject
 from foveate.generate.fidelity import psnr
 from foveate.generate.loading import load_sampler, load_subject
 from foveate.runtime.runner import Variant
-from foveate.train import objectives
 from foveate.train.loop import learning_rate
 from foveate.train.metrics import read_metrics
 from foveate.train.settings import merged, new_job
@@ -87,7 +86,9 @@ def test_the_share_of_keys_falls_to_its_target():
 def test_it_trains_on_calls_that_the_pipeline_itself_makes(family, tmp_path, monkeypatch):
     (pipe := families.build(family)).save_pretrained(tmp_path / "model")
     ours, theirs, real = [], [], foveate.distillation_loss
-    monkeypatch.setattr(objectives, "distillation_loss", lambda *x: ours.append(x[1]) or real(*x))
+    monkeypatch.setattr(
+        "foveate.train.step.distillation_loss", lambda *x: ours.append(x[1]) or real(*x)
+    )
     given = {"sampling": {"guidance": 3}, "uncaptioned": 0}
     train(None, tmp_path / "run", distilling(tmp_path / "model", given), prompts=["red cat"])
     pipe.transformer.register_forward_pre_hook(lambda *x: theirs.append(x[2]), with_kwargs=True)

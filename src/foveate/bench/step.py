@@ -12,7 +12,6 @@ from foveate.bench import timing
 from foveate.bench.operator import WrongResultError, relative_error
 from foveate.devices import milliseconds
 from foveate.integrations.apply import apply
-from foveate.integrations.distillation import distillation_loss
 from foveate.integrations.models import WAN
 from foveate.integrations.spec import self_attentions
 from foveate.ops.dense import fastest_dense
@@ -20,7 +19,7 @@ from foveate.ops.order import Grid
 from foveate.pipelines import spec_for, weights
 from foveate.pipelines.spec import Example
 from foveate.predictors.learner import STEPS_PER_PROFILE
-from foveate.train.step import Batch, loss_and_gradients, make_optimizer, train_step
+from foveate.train.step import Batch, distilling, loss_and_gradients, make_optimizer, train_step
 
 
 class Shape(NamedTuple):
@@ -46,10 +45,6 @@ def _batch(grid: Grid, shape: Shape, device: torch.device) -> list[Batch]:
     clean, noise = torch.randn(2, 1, 16, grid[0], 2 * grid[1], 2 * grid[2], device=device)
     text = torch.randn(1, shape.text_tokens, shape.text_dim, device=device)
     return [Batch(Example(clean, noise, torch.full((1,), 0.7, device=device), text))]
-
-
-def _distilling(model: Any, example: Example) -> Tensor:
-    return distillation_loss(model, spec_for(None).inputs(model, example), teacher=model)
 
 
 def _gradients(model: Any, batch: list[Batch]) -> dict[str, Tensor]:
@@ -126,7 +121,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
         with apply(model, keep=keep, dispatch="sparse") as handle:
             sparse = _gradients(model, batch)
             sparse_ms, sparse_gib = timed(step)
-            taught = [Batch(batch[0].example, _distilling)]
+            taught = [Batch(batch[0].example, distilling(spec_for(None), teacher=model))]
             distilling_ms, _ = timed(functools.partial(train_step, model, optimizer, taught))
     return {
         "grid": grid,

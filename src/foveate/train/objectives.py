@@ -1,20 +1,15 @@
 """What a job minimises: its family's own loss, or the distance from the dense model."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
 
 from foveate import ranks
 from foveate.data import runs
-from foveate.integrations.distillation import distillation_loss
-from foveate.pipelines.spec import Example
 from foveate.policy.config import Config, changed
 from foveate.train import weights
 from foveate.train.corpus import Corpus
 from foveate.train.loop import Attach
 from foveate.train.settings import Job
-from foveate.train.step import Objective
+from foveate.train.step import Objective, distilling
 
 
 def objective_of(job: Job, corpus: Corpus, device: torch.device, attach: Attach) -> Objective:
@@ -26,8 +21,4 @@ def objective_of(job: Job, corpus: Corpus, device: torch.device, attach: Attach)
         teacher = weights.build(job, corpus, device, frozen=True)
         if ranks.count() > 1:
             attach(teacher, changed(Config(dispatch="dense"), cluster=settings.attention.cluster))
-
-    def loss(model: Any, example: Example) -> Tensor:
-        return distillation_loss(model, spec.inputs(model, example), teacher)
-
-    return loss
+    return distilling(spec, teacher)

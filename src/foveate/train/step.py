@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from foveate.devices import autocast
+from foveate.integrations.distillation import distillation_loss
 from foveate.pipelines import spec_for
-from foveate.pipelines.spec import Example
+from foveate.pipelines.spec import Example, PipelineSpec
 
 Objective = Callable[[Any, Example], Tensor]
 """A model's loss."""
@@ -18,6 +19,15 @@ Objective = Callable[[Any, Example], Tensor]
 class Batch(NamedTuple):
     example: Example
     objective: Objective = spec_for(None).loss
+
+
+def distilling(spec: PipelineSpec, teacher: nn.Module | None) -> Objective:
+    """`distillation_loss` on an example."""
+
+    def loss(model: Any, example: Example) -> Tensor:
+        return distillation_loss(model, spec.inputs(model, example), teacher)
+
+    return loss
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
