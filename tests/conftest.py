@@ -54,6 +54,19 @@ def short_is_long(monkeypatch):
 
 
 @pytest.fixture
+def kernel_costs(monkeypatch):
+    """A function that changes what the backends are said to cost, for the rest of a test."""
+    from foveate.ops.backends import HOPPER, REFERENCE, TRITON
+
+    def change(**figures):
+        for backend in (REFERENCE, TRITON, HOPPER):
+            changed = backend.costs(128)._replace(**figures)
+            monkeypatch.setattr(backend, "costs", lambda _, changed=changed: changed)
+
+    return change
+
+
+@pytest.fixture
 def fast_host(monkeypatch):
     """Leaves launches out of a GPU's costs, by which a tiny model would stay dense."""
     from foveate.policy import costs

@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from foveate.bench import contenders, operator, peers
+from foveate.ops.backends import AUTO
 from tests.oracle import DEVICE
 
 GRID = (5, 9, 20)
@@ -72,7 +73,7 @@ def test_ratios_are_to_dense_attention_and_the_yardstick_has_an_error():
 
 
 def test_eight_bits_are_checked_and_timed_forward_only(case):
-    rounding = contenders.operator(case, 0.3, "auto", int8=True)
+    rounding = contenders.operator(case, 0.3, AUTO, int8=True)
     row = operator.measure(rounding, torch.ones(1))
     assert row["forward_ms"] > 0 and "backward_ms" not in row
     wrong = dataclasses.replace(rounding, run=lambda q, k, v: rounding.run(q, k, v.roll(1, 1)))

@@ -19,8 +19,8 @@ def comfyui():
 
 
 @pytest.fixture(autouse=True)
-def as_comfyui_runs(short_is_long, monkeypatch):
+def as_comfyui_runs(short_is_long, kernel_costs):
     # Or else the reference backend would never be worth choosing.
-    monkeypatch.setattr("foveate.policy.costs._PER_KEY", {"reference": 1, "triton": 1, "hopper": 1})
+    kernel_costs(per_key=1)
     with torch.inference_mode():
         yield

@@ -13,6 +13,7 @@ from foveate import ranks
 from foveate.bench.layouts import check_layouts
 from foveate.devices import best_device, compute_dtype
 from foveate.integrations.apply import attach
+from foveate.ops.backends import AUTO
 from foveate.ops.selector import Selector
 from foveate.policy.cluster import Cluster
 from foveate.policy.splits import all_splits
@@ -58,7 +59,7 @@ def compare(group, grid, heads, settings, layouts, text=0, batch=1, selector=Non
     x, mask = inputs_for(grid, heads, text, batch)
     module, want = foveate.VideoAttention(1, heads, x.shape[-1]), None
     for placement in ({}, *({"group": group, **each} for each in layouts)):
-        variant = Variant(selector=Selector("auto", **selector or {}))
+        variant = Variant(selector=Selector(AUTO, **selector or {}))
         ranks_of = placement.pop("group", None)
         with attach(module, foveate.Config(**settings, **placement), ranks_of, variant=variant):
             got = attend(module, x, grid, mask)

@@ -35,8 +35,8 @@ def video(pipe, seed, **changes):
 
 
 @pytest.fixture
-def pipe(short_is_long, monkeypatch):
-    monkeypatch.setattr("foveate.policy.costs._PER_KEY", {"reference": 1})
+def pipe(short_is_long, kernel_costs):
+    kernel_costs(per_key=1)
     return wans.smooth_pipeline()
 
 

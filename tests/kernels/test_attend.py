@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import foveate
 from foveate.kernels import attend as driver
 from foveate.kernels import select, sums, work
+from foveate.ops.backends import backend_named
 from foveate.ops.bits import pack
 from foveate.ops.sparse import attend, attend_in_int8
 from tests import oracle
@@ -34,7 +35,7 @@ def check_error_rule(inputs, selection, layout, tail, backend, scale=1.0):
     theirs = oracle.with_gradients(plain, inputs, upstream)
     poison_free_memory()
     ours = oracle.with_gradients(
-        lambda *x: attend(*x, selection, layout, tail, backend), inputs, upstream
+        lambda *x: attend(*x, selection, layout, tail, backend_named(backend)), inputs, upstream
     )
     for name, a, b, c in zip(NAMES, ours, theirs, exact, strict=True):
         assert oracle.error(a, c) <= 2 * oracle.error(b, c) + 1e-6, name
@@ -116,7 +117,7 @@ def test_scaled_half_sums_in_several_copies_give_the_same_gradients(scale, monke
         upstream[0][0, 0] = 1
     ours, exact = (
         oracle.with_gradients(
-            lambda *x: attend(*x, selection, layout, True, backend).out,  # noqa: B023
+            lambda *x: attend(*x, selection, layout, True, backend_named(backend)).out,  # noqa: B023
             inputs, upstream, dtype,
         )
         for backend, dtype in (("triton", None), ("reference", torch.float64))
@@ -158,7 +159,9 @@ def test_keys_that_every_group_selects_err_at_most_twice_flash_attention(backend
     exact = oracle.with_gradients(oracle.dense, [q, k, v], [upstream], torch.float64)
     theirs = oracle.with_gradients(flash, [q, k, v], [upstream])
     ours = oracle.with_gradients(
-        lambda *x: attend(*x, selection, layout, False, backend).out, [q, k, v], [upstream]
+        lambda *x: attend(*x, selection, layout, False, backend_named(backend)).out,
+        [q, k, v],
+        [upstream],
     )
     for a, b, c in zip(ours, theirs, exact, strict=True):
         assert oracle.error(a, c) <= 2 * oracle.error(b, c)
@@ -243,7 +246,8 @@ def test_eight_bits_err_by_their_rounding_alone(backend, dtype, dim, grid, tail,
     if text:
         k[:, -text:][~mask] = 1e4
     ours, plain = (
-        attend_in_int8(q, k, v, selection, layout, tail, each) for each in (backend, "reference")
+        attend_in_int8(q, k, v, selection, layout, tail, backend_named(each))
+        for each in (backend, "reference")
     )
     assert 0.003 < oracle.error(ours, exact) < 0.02
     assert oracle.error(ours, plain.double()) < 0.007

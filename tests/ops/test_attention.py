@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import foveate
-from foveate.ops.backends import resolve
+from foveate.ops.backends import AUTO, REFERENCE, resolve
 from tests import oracle
 from tests.oracle import DEVICE, HALVES, KERNELS
 
@@ -194,5 +194,5 @@ def test_without_triton_auto_says_so_and_a_named_backend_says_what_to_install():
 def test_rocm_is_not_taken_for_hopper(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.warns(UserWarning, match="only forecasts: the kernels do not run on ROCm"):
-        found = resolve.__wrapped__("auto", torch.device("cuda"), torch.bfloat16, 128, True)
-    assert found == "reference"
+        found = resolve.__wrapped__(AUTO, torch.device("cuda"), torch.bfloat16, 128, True)
+    assert found is REFERENCE

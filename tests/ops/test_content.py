@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from foveate.ops.content import arranged, content_order
+from foveate.ops.backends import REFERENCE, backend_named
+from foveate.ops.content import content_order
 from foveate.ops.order import layout_of
 from foveate.ops.selection import select
 from foveate.ops.sparse import attend
@@ -29,12 +30,12 @@ def test_no_key_is_lost_whatever_they_hold(backend, grid, text, first, filling):
     mask = (torch.rand(2, text, device=DEVICE) < 0.6) if text else None
     layout, video = layout_of(grid, DEVICE, mask, first), math.prod(grid)
     q, k, v = torch.randn(3, 2, video + text, 2, 64, device=DEVICE).half()
-    order = content_order(q, k if filling is None else k * filling, layout, backend)
+    order = content_order(q, k if filling is None else k * filling, layout, backend_named(backend))
     assert (order.sort().values == layout.keys[:video].sort().values).all()
     shown = (
         None if mask is None else torch.cat([mask.new_ones(2, video), mask][:: 1 - 2 * first], 1)
     )
-    moved = arranged(k, v, order, layout, backend)
+    moved = backend_named(backend).arrange(k, v, order, layout)
     assert torch.equal(moved[0][1, layout.keys[:video], 1], k[1, order[1, 1], 1])
     got, want = (
         oracle.dense(q.double(), a.double(), b.double(), shown) for a, b in (moved, (k, v))
@@ -51,9 +52,9 @@ def test_the_tail_errs_less_where_like_keys_lie_scattered(backend):
     v = k.roll(1, -1)
 
     def error(k, v):
-        selection = select(q, k, layout, torch.tensor([0.05], device=DEVICE), "reference")
-        out = attend(q, k, v, selection, layout, True, "reference").out
+        selection = select(q, k, layout, torch.tensor([0.05], device=DEVICE), REFERENCE)
+        out = attend(q, k, v, selection, layout, True, REFERENCE).out
         return oracle.error(out, oracle.dense(q.double(), k.double(), v.double()))
 
-    order = content_order(q, k, layout, backend)
-    assert error(*arranged(k, v, order, layout, backend)) < 0.3 * error(k, v)
+    order = content_order(q, k, layout, backend_named(backend))
+    assert error(*backend_named(backend).arrange(k, v, order, layout)) < 0.3 * error(k, v)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from foveate.ops.repair import fit, repair
+from foveate.ops.backends import REFERENCE, backend_named
+from foveate.ops.repair import fit
 from tests import oracle
 from tests.oracle import DEVICE
 
@@ -13,7 +14,7 @@ def test_an_affine_error_is_found_in_some_rows_and_taken_off_all(backend, dim):
     exact = hidden + hidden @ torch.randn(2, 3, dim, dim, device=DEVICE) / dim + 0.2
     out, exact = (x.transpose(1, 2).half().contiguous() for x in (hidden, exact))
     before, given = oracle.error(out, exact.double()), out.clone()
-    repair(out[:, 5:], *fit(out[:, :150], exact[:, :150]), backend)
+    backend_named(backend).repair(out[:, 5:], *fit(out[:, :150], exact[:, :150]))
     assert oracle.error(out[:, 150:], exact[:, 150:].double()) < 0.25 * before
     assert torch.equal(out[:, :5], given[:, :5])
 
@@ -21,5 +22,5 @@ def test_an_affine_error_is_found_in_some_rows_and_taken_off_all(backend, dim):
 def test_an_exact_or_constant_output_is_left_alone():
     for out in (torch.randn(1, 9, 2, 16), torch.zeros(1, 9, 2, 16)):
         given = out.clone()
-        repair(out, *fit(out, given), "reference")
+        REFERENCE.repair(out, *fit(out, given))
         assert torch.equal(out, given)

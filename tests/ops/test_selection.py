@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from foveate.kernels import SAMPLE
+from foveate.ops.backends import backend_named
 from foveate.ops.bits import pack, unpack
 from foveate.ops.order import layout_of
 from foveate.ops.selection import keep_for_mass, select
@@ -19,7 +20,7 @@ def chosen_by(q, k, grid, keep, backend):
         pytest.skip("the Hopper kernels select at sizes 32, 64 and 128")
     layout = layout_of(grid, DEVICE)
     keep = torch.as_tensor(keep, device=DEVICE).view(1, -1, 1)
-    return unpack(select(q, k, layout, keep, backend)), layout
+    return unpack(select(q, k, layout, keep, backend_named(backend))), layout
 
 
 def inputs(grid, heads=1, dim=64):

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foveate.ops import reference
+from foveate.ops.backends import REFERENCE, backend_named
 from foveate.ops.order import layout_of
 from foveate.ops.selection import keep_for_mass, select_op
 from foveate.ops.sparse import attend, backward_op, forward_op
@@ -29,7 +30,7 @@ def test_the_reference_equals_one_masked_softmax(grid, share, tail, text, text_f
     inputs = oracle.randn(2, math.prod(grid) + text, 3, 8, dtype=torch.float64)
     upstream = [torch.randn_like(inputs[0]), torch.randn_like(inputs[0][..., 0])]
     got = oracle.with_gradients(
-        lambda *x: attend(*x, selection, layout, tail, "reference"), inputs, upstream
+        lambda *x: attend(*x, selection, layout, tail, REFERENCE), inputs, upstream
     )
     want = oracle.with_gradients(
         lambda *x: oracle.sparse(*x, selection, layout, tail), inputs, upstream
@@ -63,7 +64,7 @@ def test_a_group_with_no_keys_gives_the_empty_state_and_no_gradient(backend):
     inputs = oracle.randn(1, 256, 1, 64, dtype=torch.float16, device=DEVICE)
     upstream = [torch.ones_like(inputs[0]), torch.ones_like(inputs[0][..., 0])]
     out, lse, dq, dk, dv = oracle.with_gradients(
-        lambda *x: attend(*x, selection, layout, False, backend), inputs, upstream
+        lambda *x: attend(*x, selection, layout, False, backend_named(backend)), inputs, upstream
     )
     empty = layout.queries[:128].long()
     assert (out[:, empty] == 0).all() and lse[:, empty].isneginf().all()

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from foveate.ops.backends import HOPPER, REFERENCE
 from foveate.policy import attention, costs, generation, sampler
 from foveate.policy.attention import Layers
 from foveate.policy.config import Config
@@ -19,7 +20,7 @@ from foveate.policy.plans import Learnt, Rules, Setup, StepInfo
 from foveate.policy.storage import Needs, Room, Storage, Taken, plan_storage, room_for
 
 WAN = Shape(3, 12, 128, 46e6, 1, 32_760, 0, 2)
-H100 = Device("hopper", 5.7e14, 80 * 2**30)
+H100 = Device(HOPPER, 5.7e14, 80 * 2**30)
 
 
 def shifted(steps, shift):
@@ -155,7 +156,7 @@ def test_wan_14b_at_720p_has_a_cache_for_every_block_on_an_80_gb_card():
         (WAN._replace(tokens=4000), H100, "too short"),
         (WAN._replace(tokens=16_384, heads=4, parameters=3e6), H100, "too short"),
         (WAN._replace(tokens=2_000_000, heads=40), H100, "too much memory"),
-        (WAN, H100._replace(backend="reference"), "no sparse kernel"),
+        (WAN, H100._replace(backend=REFERENCE), "no sparse kernel"),
     ],
 )
 def test_where_sparse_attention_cannot_gain(shape, device, why):

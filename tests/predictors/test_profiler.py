@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import foveate
+from foveate.ops.backends import AUTO
 from foveate.ops.bits import unpack
 from foveate.ops.order import layout_of
 from foveate.ops.placement import View
@@ -18,7 +19,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("grid", [(4, 16, 16), (5, 7, 13), (1, 6, 6)])
 def test_the_probe_measures_the_operators_error(grid):
     q, k, v = torch.randn(3, 2, torch.Size(grid).numel(), 2, 16)
-    squares = probe(View(q, k, v, layout_of(grid, CPU), Selector("auto")), (0.1, 0.5), True, 0)
+    squares = probe(View(q, k, v, layout_of(grid, CPU), Selector(AUTO)), (0.1, 0.5), True, 0)
     exact = oracle.dense(q, k, v)
     errors = [foveate.attention(q, k, v, grid=grid, keep=s) - exact for s in (0.1, 0.5)]
     want = torch.stack([exact, *errors]).square().sum((1, 2, 4))
@@ -30,9 +31,7 @@ def test_a_profile_agrees_with_the_whole_attention_matrix(grid):
     tokens, layout = torch.Size(grid).numel(), layout_of(grid, CPU)
     q, k, v = torch.randn(3, 1, tokens, 2, 16)
     q[:, :, 1] *= 4
-    profile = Profile.of(
-        measure(View(q, k, v, layout, Selector("auto")), [layout] * 4, 0.1, True, 0)
-    )
+    profile = Profile.of(measure(View(q, k, v, layout, Selector(AUTO)), [layout] * 4, 0.1, True, 0))
 
     order = layout.keys[:tokens]
     weights = torch.einsum("qhd,khd->hqk", q[0, order].double() / 4, k[0, order].double()).softmax(
@@ -41,7 +40,7 @@ def test_a_profile_agrees_with_the_whole_attention_matrix(grid):
     critical = (weights.sort(descending=True).values.cumsum(-1) < 0.9).sum(-1) + 1
     assert profile.sparsity[0] == pytest.approx(1 - critical.double().mean(1) / tokens, abs=0.02)
     masses = torch.stack([part.sum(1) for part in weights.split(128, 1)], 1) / tokens
-    selection = Selector("auto").select(q, k, layout, torch.tensor([[0.1]]))
+    selection = Selector(AUTO).select(q, k, layout, torch.tensor([[0.1]]))
     chosen = unpack(selection)[0, ..., :tokens]
     held, row = (masses * chosen).sum((1, 2)), SHARES.index(0.1)
     assert profile.held[row] == pytest.approx(held, rel=1e-4)
@@ -56,13 +55,13 @@ def test_groups_share_a_selection_only_if_that_adds_little_error(alike):
     # Each group's queries look one way. Neighbouring groups look elsewhere, or all are alike.
     ways = 2 * torch.randn(1 if alike else 8, 2, 16).expand(8, -1, -1)
     q[0, layout.queries] = ways.repeat_interleave(128, 0)
-    view = View(q, k, v, layout, Selector("auto"))
+    view = View(q, k, v, layout, Selector(AUTO))
     sharing = Profile.of(measure(view, [layout] * 4, 0.1, True, 0)).sharing
 
     def squared_error(group):
-        selector = Selector("auto", group=group)
+        selector = Selector(AUTO, group=group)
         selection = selector.select(q, k, layout, torch.tensor([[0.1]]))
-        out = attend(q, k, v, selector.for_kernels(selection, layout), layout, True, "auto").out
+        out = attend(q, k, v, selector.for_kernels(selection, layout), layout, True, AUTO).out
         return float((out - oracle.dense(q, k, v)).square().sum())
 
     want = [squared_error(128) / squared_error(group) for group in (256, 512)]
@@ -96,7 +95,7 @@ def test_the_first_fit_recovers_attention_of_low_rank():
 @pytest.mark.parametrize("grid", [(4, 16, 16), (5, 7, 13), (1, 1, 513), (1, 6, 6)])
 def test_a_larger_group_is_scored_by_its_own_queries(grid, group):
     order = layout_of(grid, CPU).queries
-    for number, rows in enumerate(Selector("auto", group=group).scoring_rows(order)):
+    for number, rows in enumerate(Selector(AUTO, group=group).scoring_rows(order)):
         real = rows[rows >= 0].tolist()
         assert real and set(real) <= set(order[number * group :][:group].tolist())
         assert len(set(real)) == len(real)

@@ -15,8 +15,8 @@ GRID = (4, 8, 16)
 
 
 @pytest.fixture
-def pipe(short_is_long, monkeypatch):
-    monkeypatch.setitem(costs._PER_KEY, "reference", 1)
+def pipe(short_is_long, kernel_costs):
+    kernel_costs(per_key=1)
     return wans.smooth_pipeline()
 
 
@@ -62,9 +62,9 @@ def test_the_order_by_content_errs_less_and_lasts_as_long_as_its_anchor(pipe, gu
     assert 0 < errors[1] < 0.7 * errors[0]
 
 
-def test_eight_bits_are_used_where_their_measured_error_fits(pipe, monkeypatch):
+def test_eight_bits_are_used_where_their_measured_error_fits(pipe, monkeypatch, kernel_costs):
     used, attend = [], denoising.attend_in_int8
-    monkeypatch.setitem(costs._INT8_SAVING, "reference", 0.2)
+    kernel_costs(int8_saving=0.2)
     monkeypatch.setattr(denoising, "attend_in_int8", lambda *x: used.append(1) or attend(*x))
     error, report = run(pipe, tolerance=0.3)
     assert len(used) == report.sparse_calls > 0 and error < 0.1

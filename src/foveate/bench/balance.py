@@ -15,6 +15,7 @@ import torch
 from foveate.devices import best_device, compute_dtype, milliseconds
 from foveate.distributed.parts import in_order
 from foveate.kernels import GROUP
+from foveate.ops.backends import AUTO
 from foveate.ops.order import Layout
 from foveate.ops.selection import select
 from foveate.ops.sources import Source, Total
@@ -46,7 +47,7 @@ def rank_ms(sizes: list[int], part: int, shares: list[float]) -> float:
     )
 
     def share() -> None:
-        chosen = select(q, k, Layout(queries, in_order(sum(sizes), device)), keep, "auto")
+        chosen = select(q, k, Layout(queries, in_order(sum(sizes), device)), keep, AUTO)
         words = chosen.split([-(-n // GROUP) * GROUP // 32 for n in sizes], 3)
         sources = [
             Source(
@@ -56,7 +57,7 @@ def rank_ms(sizes: list[int], part: int, shares: list[float]) -> float:
                 Layout(queries, in_order(keys.shape[1], device)),
                 bits,
                 True,
-                "auto",
+                AUTO,
             )
             for keys, values, bits in zip(k.split(sizes, 1), v.split(sizes, 1), words, strict=True)
         ]

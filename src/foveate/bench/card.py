@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from foveate.devices import best_device, compute_dtype, device_name, milliseconds
 from foveate.kernels import GROUP
 from foveate.ops.attention import attention
+from foveate.ops.backends import AUTO
 from foveate.ops.dense import dense_attention
 from foveate.ops.order import layout_of
 from foveate.ops.selection import select
@@ -68,8 +69,8 @@ def measure_card(head_dims: list[int]) -> Card:
     matmul = 16 * tokens * width**2 / seconds(functools.partial(nn.Sequential(*layers).to(x), x))
     copy = 2 * x.nbytes / seconds(functools.partial(x.clone))
     q, layout = x[None, :GROUP, None, :GROUP], layout_of((1, 1, GROUP), device)
-    chosen = select(q, q, layout, q.new_full((), 0.5, dtype=torch.float32), "auto")
-    call = seconds(functools.partial(attend, q, q, q, chosen, layout, True, "auto"))
+    chosen = select(q, q, layout, q.new_full((), 0.5, dtype=torch.float32), AUTO)
+    call = seconds(functools.partial(attend, q, q, q, chosen, layout, True, AUTO))
     memory = torch.cuda.get_device_properties(device).total_memory / 2**30 if on_gpu else None
     return Card(
         name=device_name(device),

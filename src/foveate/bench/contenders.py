@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from foveate.kernels import GROUP
 from foveate.ops.attention import attention
-from foveate.ops.backends import resolve
+from foveate.ops.backends import AUTO, REFERENCE, AttentionBackend, resolve
 from foveate.ops.bits import pack, unpack
 from foveate.ops.order import Grid, Layout, layout_of
 from foveate.ops.reference import runs_of
@@ -76,11 +76,11 @@ def dense(case: Case, backend: SDPBackend) -> Contender:
     return Contender(case.inputs, run, case.layout.queries[case.positions], masked, 1.0)
 
 
-def _sparse(case: Case, keep: float, tail: bool, backend: str) -> Contender:
+def _sparse(case: Case, keep: float, tail: bool, backend: AttentionBackend) -> Contender:
     """Attention over a selection that is made once, outside the timing."""
     q, k, _ = case.inputs
     layout = case.layout
-    selection = select(q, k, layout, q.new_full((1,), keep, dtype=torch.float32), "auto")
+    selection = select(q, k, layout, q.new_full((1,), keep, dtype=torch.float32), AUTO)
     checked = Layout(torch.arange(len(case.positions)).to(layout.keys), layout.keys)
     theirs = selection[:, -1:, case.groups]
     kept = sum(int(unpack(part).count_nonzero()) for part in selection.flatten(0, 2).split(512))
@@ -88,12 +88,12 @@ def _sparse(case: Case, keep: float, tail: bool, backend: str) -> Contender:
         case.inputs,
         lambda q, k, v: attend(q, k, v, selection, layout, tail, backend).out,
         layout.queries[case.positions],
-        lambda q, k, v: attend(q, k, v, theirs, checked, tail, "reference").out,
+        lambda q, k, v: attend(q, k, v, theirs, checked, tail, REFERENCE).out,
         kept / selection[..., 0].numel() / k.shape[1],
     )
 
 
-def kernel(case: Case, keep: float, backend: str) -> Contender:
+def kernel(case: Case, keep: float, backend: AttentionBackend) -> Contender:
     """Foveate's attention over the kept keys alone, which is what the peers' kernels do."""
     q = case.inputs[0]
     return _sparse(case, keep, False, resolve(backend, q.device, q.dtype, q.shape[-1]))
@@ -112,14 +112,14 @@ def yardstick(case: Case, keep: float) -> Tensor:
     weights = (means @ k[:, order[:tokens]].float().permute(0, 2, 3, 1)).softmax(-1)
     best = weights.unflatten(2, (-1, GROUP // 16)).sum(3).topk(max(1, round(keep * tokens))).indices
     chosen = best.new_zeros(*best.shape[:3], len(order), dtype=torch.bool).scatter_(-1, best, True)
-    return attend(queries, k, v, pack(chosen), layout, True, "auto").out
+    return attend(queries, k, v, pack(chosen), layout, True, AUTO).out
 
 
-def operator(case: Case, keep: float, backend: str, int8: bool = False) -> Contender:
+def operator(case: Case, keep: float, backend: AttentionBackend, int8: bool = False) -> Contender:
     """`foveate.attention`, with its reordering, selection and tail."""
     fixed = _sparse(case, keep, True, backend)
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attention(q, k, v, grid=case.grid, keep=keep, backend=backend, int8=int8)
+        return attention(q, k, v, grid=case.grid, keep=keep, backend=backend.name, int8=int8)
 
     return Contender(case.inputs, run, fixed.rows, fixed.expect, fixed.share, trains=not int8)

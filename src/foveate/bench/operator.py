@@ -14,7 +14,7 @@ from foveate.bench import contenders, peers, timing
 from foveate.bench.contenders import Case, Contender, Inputs
 from foveate.devices import milliseconds
 from foveate.kernels import GROUP
-from foveate.ops.backends import resolve
+from foveate.ops.backends import AUTO, HOPPER, TRITON, resolve
 from foveate.ops.order import Grid, spread
 
 OPERATOR = "Foveate"
@@ -45,16 +45,16 @@ def _lineup(
     if with_peers or not on_gpu or torch.cuda.get_device_capability() < (9, 0):
         name = "FlashAttention-2" if on_gpu else "PyTorch dense"
         yield name, 1.0, make(contenders.dense, case, SDPBackend.FLASH_ATTENTION)
-    best = resolve("auto", q.device, q.dtype, q.shape[-1])
+    best = resolve(AUTO, q.device, q.dtype, q.shape[-1])
     for keep in keeps:
-        yield OPERATOR, keep, make(contenders.operator, case, keep, "auto")
+        yield OPERATOR, keep, make(contenders.operator, case, keep, AUTO)
         yield KERNEL, keep, make(contenders.kernel, case, keep, best)
         if on_gpu:
-            yield EIGHT_BITS, keep, make(contenders.operator, case, keep, "auto", int8=True)
+            yield EIGHT_BITS, keep, make(contenders.operator, case, keep, AUTO, int8=True)
         if not (on_gpu and with_peers):
             continue
-        if best == "hopper":
-            yield "Foveate, Triton", keep, make(contenders.operator, case, keep, "triton")
+        if best is HOPPER:
+            yield "Foveate, Triton", keep, make(contenders.operator, case, keep, TRITON)
         yield "FlexAttention blocks", keep, make(peers.flex_blocks, case, keep)
         yield "FlexAttention window", keep, make(peers.flex_window, case, keep)
         if importlib.util.find_spec("fastvideo_kernel"):

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from foveate.generate.samplers import Sampler
+from foveate.ops.backends import AUTO
 from foveate.ops.order import STRETCHES, Grid, layout_of
 from foveate.ops.placement import Placement
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Triple
+from foveate.ops.state import Triple
 from foveate.policy import budget
 from foveate.policy.config import Config
 from foveate.predictors import predictor, profiler
@@ -27,7 +28,7 @@ def selections(q: Tensor, k: Tensor, grid: Grid, keep: float) -> dict[str, Calla
     layout, shares = layout_of(grid, q.device), q.new_full((1, 1), keep, dtype=torch.float32)
     calls: dict[str, Callable[[], Tensor]] = {}
     for name, used in (("pooled", None), ("learned", weights.to(q.device))):
-        calls[name] = functools.partial(Selector("auto", used).select, q, k, layout, shares)
+        calls[name] = functools.partial(Selector(AUTO, used).select, q, k, layout, shares)
         calls[name]()
     return calls
 
@@ -41,7 +42,7 @@ def selection_quality(
 
     def measure(layer: int, inputs: Triple, placement: Placement, selector: Selector) -> None:
         for name, used in (("pooled", None), ("learned", selector.weights)):
-            view = placement.view(inputs, Selector("auto", used))
+            view = placement.view(inputs, Selector(AUTO, used))
             orders, found = [view.layout] * len(STRETCHES), seen[name].setdefault(layer, [])
             found.append(profiler.measure(view, orders, keep, True, len(found)).cpu())
 

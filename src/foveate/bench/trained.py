@@ -13,7 +13,7 @@ from foveate.integrations.spec import self_attentions
 from foveate.ops.order import Grid
 from foveate.ops.placement import Placement
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Triple
+from foveate.ops.state import Triple
 from foveate.policy.config import Config
 from foveate.runtime.runner import Variant
 

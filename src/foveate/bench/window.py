@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from foveate.integrations.apply import attach
 from foveate.kernels import GROUP
+from foveate.ops.backends import BACKENDS
 from foveate.ops.bits import pack
 from foveate.ops.order import Grid, Layout, layout_of
 from foveate.ops.placement import Placement
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Triple
+from foveate.ops.state import Triple
 from foveate.policy.config import Config
 from foveate.runtime.handle import Handle
 from foveate.runtime.runner import Variant
@@ -44,5 +45,7 @@ def attach_windows(model: nn.Module, config: Config) -> Handle:
             return chosen.expand(q.shape[0], q.shape[2], -1, -1).contiguous()
 
     return attach(
-        model, config, variant=Variant(selector=Windows(config.backend), observer=note_grid)
+        model,
+        config,
+        variant=Variant(selector=Windows(BACKENDS[config.backend]), observer=note_grid),
     )

@@ -13,6 +13,7 @@ from foveate.distributed.division import Division
 from foveate.distributed.parts import Parts
 from foveate.distributed.transport import Transport
 from foveate.ops.attention import DEFAULT_KEEP
+from foveate.ops.backends import HOPPER, TRITON
 from foveate.ops.order import Grid
 from foveate.ops.selector import Selector
 from foveate.policy import layout_costs
@@ -88,7 +89,7 @@ class Group:
                 known = self.cluster.card.model_copy(update={"memory_gib": memory / 2**30})
                 self.cluster = self.cluster.model_copy(update={"card": known})
         all_hopper, flops, memory = self._weakest
-        backend = "triton" if own.backend == "hopper" and not all_hopper else own.backend
+        backend = TRITON if own.backend is HOPPER and not all_hopper else own.backend
         return Device(backend, flops or None, memory or None)
 
     def _job(self, shape: Shape, unit: int, members: Sequence[int], backward: bool) -> Job:

@@ -14,12 +14,13 @@ from foveate.distributed.parts import Parts, in_order, sorted_layout
 from foveate.distributed.selection import select_across, words_of
 from foveate.distributed.transport import Transport
 from foveate.kernels import GROUP
+from foveate.ops.backends import AttentionBackend
 from foveate.ops.order import Layout
 from foveate.ops.placement import PROBED_QUERIES, Placement, Text, View, narrowed
 from foveate.ops.reference import wide
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Source, Total, Triple
-from foveate.ops.state import State, merge
+from foveate.ops.sources import Source, Total
+from foveate.ops.state import State, Triple, merge
 from foveate.policy.splits import Ring
 
 
@@ -109,7 +110,7 @@ class PartPlacement(HeadPlacement):
         selector = narrowed(selector, self.heads)
         return select_across(self.transport, self.parts, q, k, selector, own, self.cap)
 
-    def probe(self, inputs: Triple, backend: str) -> Tensor:
+    def probe(self, inputs: Triple, backend: AttentionBackend) -> Tensor:
         """The queries go to every part's keys, which takes far fewer bytes than the reverse."""
         (q, k, v), first = inputs, self.transport.rank == 0
         q = self.probed_rows(q)
@@ -150,7 +151,7 @@ class PartPlacement(HeadPlacement):
         k, v = kv.chunk(2, -1)
         return Source(self.size + text, k, v, layout, chosen, tail, selector.backend)
 
-    def text_source(self, k: Tensor, v: Tensor, backend: str) -> Source | None:
+    def text_source(self, k: Tensor, v: Tensor, backend: AttentionBackend) -> Source | None:
         """Text queries count the text's keys in the first part alone."""
         if self.text_mask is None or not self.size:
             return None

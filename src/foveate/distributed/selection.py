@@ -13,7 +13,8 @@ from foveate.distributed.parts import Parts, in_order
 from foveate.distributed.transport import Transport
 from foveate.kernels import CENTRES, GROUP
 from foveate.ops.bits import any_group, pack, unpack
-from foveate.ops.selection import Criteria, aim, importance, mark, sampled
+from foveate.ops.scoring import Criteria, importance
+from foveate.ops.selection import sampled
 from foveate.ops.selector import Selector
 
 
@@ -43,7 +44,7 @@ def select_across(
     sample = parts.key_sample(own, device).collect(transport, k)
     rows, scoring = in_order(len(positions), device)[: len(positions)], selector.scoring_rows(order)
     keep = keep.expand(batch, heads, len(scoring))
-    found = aim(q, scoring.flatten(), sample, rows, positions, keep, selector.backend)
+    found = selector.backend.aim(q, scoring.flatten(), sample, rows, positions, keep)
 
     def of_all(x: Tensor, dim: int, each: int) -> Tensor:
         sizes = [each * count for count in groups]
@@ -53,7 +54,7 @@ def select_across(
     criteria = Criteria(means, normalisers, of_all(found.thresholds, 2, 1))
     marked = criteria.thresholds.new_empty(batch, heads, sum(groups), 0)
     if size:
-        marked = mark(criteria, k, order, size, parts.positions(own, device), selector.backend)
+        marked = selector.backend.mark(criteria, k, order, size, parts.positions(own, device))
     shapes = [(batch, heads, groups[own], words) for words in words_of(parts)]
     selection = torch.cat(transport.swap(marked.split(groups, 2), shapes), 3)
     if cap >= 1:

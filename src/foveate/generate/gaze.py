@@ -11,7 +11,7 @@ from foveate.integrations.apply import attach
 from foveate.ops.order import Grid
 from foveate.ops.placement import Placement
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Triple
+from foveate.ops.state import Triple
 from foveate.policy.config import Config
 from foveate.report.gaze import Gaze, Point, gaze_of
 from foveate.runtime.runner import Variant

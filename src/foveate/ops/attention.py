@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveate.kernels import GROUP
-from foveate.ops.backends import check_backend
+from foveate.ops.backends import AUTO, backend_named
 from foveate.ops.dense import dense_attention
 from foveate.ops.order import Grid, key_mask, layout_of
 from foveate.ops.selection import keep_for_mass, select
@@ -59,7 +59,7 @@ def attention(
     _check_text_mask(text_mask, text_tokens, q)
     check_budget(keep, mass)
     check_flag("tail", tail)
-    check_backend(backend)
+    chosen = backend_named(backend)
     check_flag("int8", int8)
     if int8 and wants_gradients(q, k, v):
         raise ValueError("int8 has no backward pass; call it under torch.no_grad()")
@@ -70,7 +70,7 @@ def attention(
     video = q.shape[1] - text_tokens
     if text_tokens == 0:
         text_mask = None
-    if backend == "auto" and not int8 and (keep == 1 or mass == 1):
+    if chosen is AUTO and not int8 and (keep == 1 or mass == 1):
         return dense_attention(q, k, v, key_mask(text_mask, 0 if text_first else video, q.shape[1]))
     if text_tokens > 0 and text_mask is None:
         text_mask = q.new_ones(q.shape[0], text_tokens, dtype=torch.bool)
@@ -84,10 +84,10 @@ def attention(
     if text_tokens > 0:
         position = torch.arange(0, layout.queries.shape[0], GROUP, device=q.device)
         shares = torch.where(position < video, shares, 1.0)
-    selection = select(q, k, layout, shares, backend)
+    selection = select(q, k, layout, shares, chosen)
     if int8:
-        return attend_in_int8(q, k, v, selection, layout, tail, backend)
-    return attend(q, k, v, selection, layout, tail, backend).out
+        return attend_in_int8(q, k, v, selection, layout, tail, chosen)
+    return attend(q, k, v, selection, layout, tail, chosen).out
 
 
 def _share(q: Tensor, share: float) -> Tensor:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foveate.ops.backends import AttentionBackend
 from foveate.ops.dense import attention_of_few
 from foveate.ops.order import Grid, Layout, key_mask, layout_of, spread_once, spread_rows
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Source, Triple
+from foveate.ops.sources import Source
+from foveate.ops.state import Triple
 
 PROBED_QUERIES = 128
 """How many queries are attended exactly to measure a layer's error."""
@@ -100,7 +102,7 @@ class Placement:
         video = self.layout.video(x)
         return video.index_select(1, spread_once(x.device, PROBED_QUERIES, video.shape[1]))
 
-    def probe(self, inputs: Triple, backend: str) -> Tensor:
+    def probe(self, inputs: Triple, backend: AttentionBackend) -> Tensor:
         """Exact attention of the `probed_rows`."""
         q, k, v = inputs
         return attention_of_few(self.probed_rows(q), k, v, self.key_mask(k))

@@ -2,13 +2,12 @@
 
 The tail errs alike for like queries, and such errors add up through the model where random ones
 cancel. So each head's error is measured on a few exact queries, fitted as an affine function of
-its output, and taken off all the others.
+its output, and taken off all the others by `AttentionBackend.repair`.
 """
 
 import torch
 from torch import Tensor
 
-from foveate.ops.backends import kernel_module, resolve
 from foveate.ops.reference import wide
 
 
@@ -29,12 +28,3 @@ def fit(sparse: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
     half = torch.linalg.solve_triangular(lower, wanted, upper=False)
     weights = torch.linalg.solve_triangular(lower.mT, half, upper=True)
     return weights, means[..., dim:] - means[..., :dim] @ weights
-
-
-def repair(out: Tensor, weights: Tensor, biases: Tensor, backend: str) -> None:
-    """Add to `out` `[batch, tokens, heads, d]`, in place, what `fit` expects it to lack."""
-    if resolve(backend, out.device, out.dtype, out.shape[3]) == "reference":
-        out.transpose(1, 2).add_(wide(out).transpose(1, 2) @ weights + biases)
-        return
-    with torch.cuda.device_of(out):
-        kernel_module("repair").repair(out, weights, biases)

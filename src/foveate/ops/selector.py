@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from foveate.devices import resident
 from foveate.kernels import GROUP
+from foveate.ops.backends import AttentionBackend
 from foveate.ops.bits import pack
 from foveate.ops.order import Layout
 from foveate.ops.reference import without_autocast
@@ -34,7 +35,7 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
 class Selector(NamedTuple):
     """`weights` are the block's predictors, if it selects by them. `group` is one of `GROUPS`."""
 
-    backend: str
+    backend: AttentionBackend
     weights: Tensor | None = None
     group: int = GROUP
 

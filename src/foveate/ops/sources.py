@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from foveate.kernels import GROUP
+from foveate.ops.backends import AttentionBackend
 from foveate.ops.bits import pack
 from foveate.ops.dense import dense_gradients, dense_state, gives_states
 from foveate.ops.order import Layout
 from foveate.ops.reference import wide
 from foveate.ops.sparse import attend_backward, attend_forward
-from foveate.ops.state import State, merge
-
-Triple = tuple[Tensor, Tensor, Tensor]
+from foveate.ops.state import State, Triple, merge
 
 
 class Source(NamedTuple):
@@ -28,7 +27,7 @@ class Source(NamedTuple):
     layout: Layout
     selection: Tensor | None
     tail: bool
-    backend: str
+    backend: AttentionBackend
     padded: bool = False
 
     def _call(self, q: Tensor) -> tuple[Any, ...] | None:
@@ -39,7 +38,7 @@ class Source(NamedTuple):
                 return None
             shape = q.shape[0], q.shape[2], len(self.layout.queries) // GROUP, -1
             selection = pack(self.layout.keys >= 0).expand(shape)
-        return q, self.k, self.v, selection, *self.layout, self.tail, self.backend
+        return q, self.k, self.v, selection, *self.layout, self.tail, self.backend.name
 
     def forward(self, q: Tensor) -> tuple[State, Tensor | None]:
         """The state and, from the sparse kernels, the largest logits."""

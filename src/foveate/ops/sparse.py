@@ -6,14 +6,20 @@ import torch
 from torch import Tensor
 
 from foveate.ops import reference
-from foveate.ops.backends import kernel_module, resolve
+from foveate.ops.backends import BACKENDS, AttentionBackend
 from foveate.ops.order import Layout
 from foveate.ops.state import State
 from foveate.ops.tracing import is_traced
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool, backend: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    selection: Tensor,
+    layout: Layout,
+    tail: bool,
+    backend: AttentionBackend,
 ) -> State:
     """Each group's state over its selected keys, the text keys and, with `tail`, all the others.
 
@@ -25,7 +31,7 @@ def attend(
         run = forward_op
     elif wants_gradients(q, k, v):
         run = _Attend.apply
-    out, lse, _ = run(q, k, v, selection, *layout, tail, backend)
+    out, lse, _ = run(q, k, v, selection, *layout, tail, backend.name)
     return State(out, lse)
 
 
@@ -34,11 +40,17 @@ def wants_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def attend_in_int8(
-    q: Tensor, k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool, backend: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    selection: Tensor,
+    layout: Layout,
+    tail: bool,
+    backend: AttentionBackend,
 ) -> Tensor:
     """The output of `attend`, with q and k rounded to eight bits. It has no gradient."""
     run: Any = forward_op if is_traced(q) else attend_forward
-    return run(q, k, v, selection, *layout, tail, backend, True)[0]
+    return run(q, k, v, selection, *layout, tail, backend.name, True)[0]
 
 
 def attend_forward(
@@ -51,17 +63,12 @@ def attend_forward(
     text_mask: Tensor | None,
     text_start: int,
     tail: bool,
-    backend: str,
+    backend_name: str,
     int8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The state, and each query's largest logit, by which the backward kernels bound their sums."""
     layout = Layout(query_order, key_order, text_mask, text_start)
-    backend = resolve(backend, q.device, q.dtype, q.shape[-1])
-    if backend == "reference":
-        return reference.forward(q, k, v, selection, layout, tail, int8)
-    kernels = kernel_module("attend")
-    with torch.cuda.device_of(q):
-        return kernels.forward(kernels.Call(q, k, v, selection, *layout, tail), backend, int8)
+    return BACKENDS[backend_name].forward((q, k, v), selection, layout, tail, int8)
 
 
 forward_op = torch.library.custom_op("foveate::attend", attend_forward, mutates_args=())
@@ -88,17 +95,11 @@ def attend_backward(
     text_mask: Tensor | None,
     text_start: int,
     tail: bool,
-    backend: str,
+    backend_name: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = Layout(query_order, key_order, text_mask, text_start)
-    backend = resolve(backend, q.device, q.dtype, q.shape[-1])
-    if backend == "reference":
-        state = State(out, lse)
-        return reference.backward(d_out, d_lse, q, k, v, state, selection, layout, tail)
-    kernels = kernel_module("attend")
-    call = kernels.Call(q, k, v, selection, *layout, tail)
-    with torch.cuda.device_of(q):
-        return kernels.backward(call, kernels.Upstream(d_out, d_lse, out, lse, peak), backend)
+    backend = BACKENDS[backend_name]
+    return backend.backward((d_out, d_lse), (out, lse, peak), (q, k, v), selection, layout, tail)
 
 
 backward_op = torch.library.custom_op("foveate::attend_backward", attend_backward, mutates_args=())

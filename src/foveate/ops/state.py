@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+Triple = tuple[Tensor, Tensor, Tensor]
+"""q, k and v; their gradients; or an output with its log-sum-exp and largest logits."""
+
 
 class State(NamedTuple):
     """Attention over a subset of the keys.

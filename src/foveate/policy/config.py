@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from foveate.ops.attention import check_budget, check_flag, check_share
-from foveate.ops.backends import check_backend
+from foveate.ops.backends import backend_named
 
 PRESETS = {"careful": 0.07, "balanced": 0.12, "fast": 0.3}
 """Names for a tolerance in generation."""
@@ -92,7 +92,7 @@ class Config:
             number = isinstance(size, Real) and not isinstance(size, bool)
             if size is not None and not (number and 0 <= size < math.inf):
                 raise ValueError(f"{name} must be a number of GiB, 0 or more, not {size!r}")
-        check_backend(self.backend)
+        backend_named(self.backend)
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices or isinstance(value, float):
                 listed = ", ".join(map(str, choices))

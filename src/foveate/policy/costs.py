@@ -7,14 +7,13 @@ import math
 from typing import NamedTuple
 
 from foveate.kernels import CENTRES, CUBE, GROUP, SAMPLE
+from foveate.ops.backends import HOPPER, AttentionBackend
 
 SHORTEST = 4096
 """Tokens below which `dispatch="auto"` leaves a model exact."""
 
 _GAIN = 0.9  # sparse attention must be this much faster to be worth its error
 _SELECTION_MEMORY = 0.25  # of the card
-_PER_KEY = {"hopper": 0.96, "triton": 1.6, "reference": 3.4}
-_INT8_SAVING = {"hopper": 0.14, "triton": 0.14, "reference": 0.0}  # of the time for keys
 _LINEAR = 1.5  # a layer's other work, with its norms, over its products at attention's speed
 _LAUNCH_SECONDS = 1.2e-3, 2.7e-3  # the host's, for a checked sparse call: plain, and repaired
 _CLUSTERING = 112  # products of a query in `centres`, as a count of keys attended
@@ -50,7 +49,7 @@ class Shape(NamedTuple):
 class Device(NamedTuple):
     """`flops` is what its dense attention sustains. It and `memory` are None on a CPU."""
 
-    backend: str
+    backend: AttentionBackend
     flops: float | None = None
     memory: float | None = None
 
@@ -108,23 +107,23 @@ def estimate(shape: Shape, device: Device, ranks: int = 1, dense_backend: str = 
         select, fixed = 0.02 + 900 / tokens, 0.02 + 1000 / tokens + plain
         ordering, moving, repairing = 750 / tokens, 300 / tokens, 1500 / tokens + repaired - plain
     times = (each for word, each in _DENSE_TIMES.items() if word in dense_backend)
-    unit = next(times, (1.0, 1.0))[device.backend != "hopper"]
+    unit = next(times, (1.0, 1.0))[device.backend is not HOPPER]
     costs = Costs(
         other / unit,
         select / unit,
         fixed / unit,
-        _PER_KEY[device.backend] / unit,
+        device.backend.costs(shape.head_dim).per_key / unit,
         ordering=ordering / unit,
         moving=moving / unit,
         repairing=repairing / unit,
-        int8_saving=_INT8_SAVING[device.backend],
+        int8_saving=device.backend.costs(shape.head_dim).int8_saving,
     )
     selection = shape.selection_bytes(shape.heads, tokens) / ranks
     if tokens < SHORTEST or costs.break_even <= 0:
         return costs._replace(obstacle=f"sequence too short to gain ({tokens} tokens)")
     if device.memory is not None and selection > _SELECTION_MEMORY * device.memory:
         return costs._replace(obstacle="the selection needs too much memory")
-    if device.flops is not None and device.backend == "reference":
+    if device.flops is not None and not device.backend.is_fast_on_gpu:
         return costs._replace(obstacle="no sparse kernel runs on this card at this precision")
     return costs
 

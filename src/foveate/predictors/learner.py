@@ -9,9 +9,11 @@ from torch import Tensor
 
 from foveate import ranks
 from foveate.ops.attention import DEFAULT_KEEP
+from foveate.ops.backends import BACKENDS
 from foveate.ops.order import STRETCHES
-from foveate.ops.placement import Placement, Triple
+from foveate.ops.placement import Placement
 from foveate.ops.selector import GROUPS, Selector
+from foveate.ops.state import Triple
 from foveate.policy import budget
 from foveate.policy.config import Config, allowed_error, is_dense
 from foveate.policy.plans import Learnt
@@ -72,7 +74,7 @@ class Learner:
                 **{name: zeros(shape, dtype=torch.float32) for name in _ON_DEVICE},
             }
         self._rates: Tensor
-        self.untrained = untrained or Selector(config.backend)
+        self.untrained = untrained or Selector(BACKENDS[config.backend])
         self._lesson: Lesson | None = None
         self._decide()
 
@@ -88,7 +90,7 @@ class Learner:
         self.state["predictors"] = self.state["predictors"].to(device)
         blocks = zip(self.state["predictors"], self.groups, self.ready, strict=True)
         return [
-            Selector(self.config.backend, weights if ready or not generating else None, group)
+            Selector(self.untrained.backend, weights if ready or not generating else None, group)
             for weights, group, ready in blocks
         ]
 

@@ -10,14 +10,15 @@ from torch import Tensor
 from foveate.cache.entries import Anchor, Entry, Form, Stored
 from foveate.devices import resident
 from foveate.ops import content, repair
+from foveate.ops.backends import AttentionBackend
 from foveate.ops.dense import attention_of_few
 from foveate.ops.order import STRETCHES, spread
 from foveate.ops.placement import PROBED_QUERIES, Placement, View
 from foveate.ops.probe import probe, sampled_groups, try_selections
 from foveate.ops.rounding import rounded
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Triple
 from foveate.ops.sparse import attend_in_int8
+from foveate.ops.state import Triple
 from foveate.policy.attention import TRIAL_KEEP
 from foveate.policy.plans import Action, Array, LayerPlan, StepPlan
 from foveate.runtime.probes import Probes
@@ -87,7 +88,9 @@ class Denoising:
         entry = (self.first if self.plan.layers[layer].lends else self.cache).get(layer)
         return entry is not None and entry.anchor is not None
 
-    def arranged(self, layer: int, inputs: Triple, placement: Placement, backend: str) -> Triple:
+    def arranged(
+        self, layer: int, inputs: Triple, placement: Placement, backend: AttentionBackend
+    ) -> Triple:
         """`inputs` for sparse attention: with the keys in their order by content, if it has one."""
         plan, (q, k, v), self.order = self.plan.layers[layer], inputs, None
         if not self.plan.by_content or (plan.action == Action.DENSE and not plan.trial):
@@ -100,7 +103,7 @@ class Denoising:
             batch = len(q) // self.copies
             order = content.content_order(q[:batch], k[:batch], placement.layout, backend)
             self.order = order.repeat(self.copies, 1, 1) if self.copies > 1 else order
-        return q, *content.arranged(k, v, self.order, placement.layout, backend)
+        return q, *backend.arrange(k, v, self.order, placement.layout)
 
     def _store_anchor(self, layer: int, selection: Tensor, residual: Tensor | None) -> None:
         entry = self._entry(layer)
@@ -191,22 +194,27 @@ class Denoising:
         elif plan.trial:
             self._try(layer, inputs, placement, selector)
 
-    def _try_rounding(self, layer: int, inputs: Triple, placement: Placement, backend: str) -> None:
+    def _try_rounding(
+        self, layer: int, inputs: Triple, placement: Placement, backend: AttentionBackend
+    ) -> None:
         (q, k, v), exact = map(rounded, inputs), placement.probe(inputs, backend).float()
         error = rounded(placement.probe((q, k, v), backend)) - exact
         self.probes.rounding[layer] = torch.stack([exact, error]).flatten(1).square().sum(1)
 
     def _repair(
-        self, layer: int, inputs: Triple, out: Tensor, placement: Placement, backend: str
+        self,
+        layer: int,
+        inputs: Triple,
+        out: Tensor,
+        placement: Placement,
+        backend: AttentionBackend,
     ) -> None:
         """The error is measured on other queries than those of the fit."""
         (q, k, v), video = inputs, placement.layout.video(out)
         rows = _exact_rows(q.device, video.shape[1], self.turn % _TURNS)
         queries = placement.layout.video(q).index_select(1, rows)
         exact, cut = attention_of_few(queries, k, v, placement.key_mask(k)), len(rows) // 3
-        repair.repair(
-            video, *repair.fit(video.index_select(1, rows[cut:]), exact[:, cut:]), backend
-        )
+        backend.repair(video, *repair.fit(video.index_select(1, rows[cut:]), exact[:, cut:]))
         probed = exact[:, :cut].float()
         self.probes.add(layer, placement.heads, probed, video.index_select(1, rows[:cut]) - probed)
 

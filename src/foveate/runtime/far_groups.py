@@ -12,8 +12,8 @@ from foveate.distributed.ring import circulate
 from foveate.ops.order import spread_once
 from foveate.ops.placement import PROBED_QUERIES
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Total, Triple
-from foveate.ops.state import State
+from foveate.ops.sources import Total
+from foveate.ops.state import State, Triple
 from foveate.policy.storage import Band
 
 _ALIGNMENT = 0.5  # the share of the own group's change that far groups are taken to make too

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from foveate.ops.attention import autocast_inputs
-from foveate.ops.sources import Triple
 from foveate.ops.sparse import empty_outputs
+from foveate.ops.state import Triple
 
 if TYPE_CHECKING:
     from foveate.runtime.runner import Runner

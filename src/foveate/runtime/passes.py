@@ -16,7 +16,7 @@ from foveate.ops.placement import Placement, Text
 from foveate.ops.reference import wide
 from foveate.ops.selection import keep_for_mass
 from foveate.ops.selector import Selector
-from foveate.ops.sources import Triple
+from foveate.ops.state import Triple
 from foveate.policy.plans import Action, LayerPlan, StepPlan
 from foveate.runtime.call import LAST
 from foveate.runtime.denoising import Denoising

@@ -312,7 +312,7 @@ class Runner:
         ledger, names = Ledger() if CURRENT.get().dense else self.ledger, self.model.names
 
         def count(plan: StepPlan, layer: int, keep: Tensor | None) -> None:
-            ledger.ran(names[layer], plan, layer, keep, shape.tokens, work.device.backend)
+            ledger.ran(names[layer], plan, layer, keep, shape.tokens, work.device.backend.name)
             if account is not None:
                 account.ran(names[layer], plan, layer, work.costs)
 

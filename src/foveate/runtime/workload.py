@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from foveate.devices import capacity
-from foveate.ops.backends import resolve
+from foveate.ops.backends import BACKENDS, REFERENCE, resolve
 from foveate.policy import costs, training
 from foveate.policy.config import Config, is_dense
 from foveate.policy.costs import Costs, Device, Shape
@@ -53,10 +53,14 @@ class Workload(NamedTuple):
         halves = halves and len(latents) % 2 == 0
         widths = layers, model.heads, model.head_dim, model.parameters / layers
         sizes = len(latents) // (1 + halves), math.prod(call.grid), call.text, dtype.itemsize
-        shape, backend = Shape(*widths, *sizes), "reference"
+        shape, backend = Shape(*widths, *sizes), REFERENCE
         if not is_dense(config):
             backend = resolve(
-                config.backend, latents.device, dtype, model.head_dim, config.dispatch == "auto"
+                BACKENDS[config.backend],
+                latents.device,
+                dtype,
+                model.head_dim,
+                config.dispatch == "auto",
             )
         device, ranks = Device(backend, *capacity(latents.device)), 1
         if group is not None:

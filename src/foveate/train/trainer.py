@@ -16,7 +16,7 @@ from foveate.devices import best_device, compute_dtype
 from foveate.distributed.transport import Transport
 from foveate.files import remove_partial
 from foveate.integrations.apply import apply
-from foveate.ops.backends import resolve
+from foveate.ops.backends import BACKENDS, resolve
 from foveate.progress import say
 from foveate.train import checkpoint, corpus, weights
 from foveate.train.loop import Attach, Loop
@@ -42,7 +42,7 @@ def train(
     job = _job(run, given := {**given, "distil": True} if prompts else given)
     with ranks.launched(job.settings.timeout):
         device = best_device()
-        resolve(job.settings.attention.backend, device, compute_dtype(device), 128)
+        resolve(BACKENDS[job.settings.attention.backend], device, compute_dtype(device), 128)
         clips = [] if source is None else read_manifest(source)
         attach = attach or functools.partial(apply, group=_sharing(job.settings.context))
         with _held(run):

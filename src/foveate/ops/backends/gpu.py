@@ -1,0 +1,151 @@
+"""The backends that run Foveate's own GPU kernels."""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveate.ops.backends.interface import AttentionBackend, KernelCosts
+from foveate.ops.order import Layout
+from foveate.ops.scoring import Criteria
+from foveate.ops.state import Triple
+
+LARGEST_HEAD = 256
+
+
+@functools.cache
+def _kernels(name: str) -> Any:
+    """A module of `foveate.kernels`. Those need Triton, and so are imported at their first use."""
+    return importlib.import_module(f"foveate.kernels.{name}")
+
+
+@functools.cache
+def require(
+    backend: AttentionBackend, device: torch.device, dtype: torch.dtype, head_dim: int
+) -> None:
+    """Raise if `backend` cannot run on such tensors."""
+    if obstacle := backend.obstacle(device, dtype, head_dim):
+        raise type(obstacle)(f"backend={backend.name!r} cannot run: {obstacle.args[0]}")
+
+
+def scoring_head_dim(x: Tensor) -> int:
+    """Hopper's selection kernel, unlike its attention, also takes the predictors' 32 columns."""
+    return 64 if x.shape[-1] == 32 else x.shape[-1]
+
+
+class TritonBackend(AttentionBackend):
+    """The portable kernels. Their costs were measured on an H100."""
+
+    name = "triton"
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
+        if device.type == "cuda" and torch.version.hip:
+            return ValueError("the kernels do not run on ROCm")
+        try:
+            triton = importlib.import_module("triton")
+        except ImportError:
+            package = "triton-windows" if sys.platform == "win32" else "triton"
+            return ImportError(f"Triton is not installed (pip install '{package}>=3.6')")
+        if triton.knobs.runtime.interpret:
+            if dtype == torch.bfloat16:
+                return TypeError("Triton's interpreter multiplies bfloat16 wrongly; use float16")
+        elif device.type != "cuda":
+            return ValueError(f"the kernels need CUDA tensors, and these are on {device}")
+        elif torch.cuda.get_device_capability(device) < (8, 0):
+            return ValueError("the kernels need a GPU of compute capability 8.0 or later")
+        if dtype not in (torch.float16, torch.bfloat16):
+            return TypeError(f"the kernels take bfloat16 or float16, not {dtype}")
+        if head_dim > LARGEST_HEAD:
+            return ValueError(f"the kernels take head sizes up to {LARGEST_HEAD}, not {head_dim}")
+        return None
+
+    def costs(self, head_dim: int) -> KernelCosts:
+        backward_per_key = 1.28 if head_dim <= 128 else 2.16
+        return KernelCosts(
+            per_key=1.6, int8_saving=0.14, backward_fixed=0.06, backward_per_key=backward_per_key
+        )
+
+    def _device_of(self, x: Tensor, head_dim: int | None = None) -> torch.cuda.device_of:
+        """A context in which to launch kernels on `x`. It raises if they cannot take it."""
+        require(self, x.device, x.dtype, head_dim or x.shape[-1])
+        return torch.cuda.device_of(x)
+
+    def aim(
+        self, q: Tensor, order: Tensor, k: Tensor, rows: Tensor, positions: Tensor, keep: Tensor
+    ) -> Criteria:
+        with self._device_of(q, scoring_head_dim(q)):
+            return Criteria(*_kernels("select").aim(q, order, k, rows, positions, keep))
+
+    def mark(
+        self, criteria: Criteria, k: Tensor, order: Tensor, keys: int, positions: Tensor | None
+    ) -> Tensor:
+        with self._device_of(k, scoring_head_dim(k)):
+            return _kernels("select").mark(criteria, k, order, keys, positions, self.name)
+
+    def select(self, q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+        with self._device_of(q, scoring_head_dim(q)):
+            return _kernels("select").select(q, k, *rest, self.name)
+
+    def forward(
+        self, inputs: Triple, selection: Tensor, layout: Layout, tail: bool, int8: bool
+    ) -> Triple:
+        with self._device_of(inputs[0]):
+            kernels = _kernels("attend")
+            call = kernels.Call(*inputs, selection, *layout, tail)
+            return kernels.forward(call, self.name, int8)
+
+    def backward(
+        self,
+        upstream: tuple[Tensor, Tensor],
+        outputs: Triple,
+        inputs: Triple,
+        selection: Tensor,
+        layout: Layout,
+        tail: bool,
+    ) -> Triple:
+        with self._device_of(inputs[0]):
+            kernels = _kernels("attend")
+            call = kernels.Call(*inputs, selection, *layout, tail)
+            return kernels.backward(call, kernels.Upstream(*upstream, *outputs), self.name)
+
+    def order_keys(self, q: Tensor, logits: Tensor, key_order: Tensor, keys: int) -> Tensor:
+        with self._device_of(q):
+            return _kernels("content").order_by(logits.contiguous(), key_order, keys)[0]
+
+    def arrange(self, k: Tensor, v: Tensor, order: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        text_start = 0 if layout.text_mask is None else layout.text_start
+        with self._device_of(k):
+            return _kernels("content").arranged(k, v, order, layout.keys, text_start)
+
+    def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
+        with self._device_of(out):
+            _kernels("repair").repair(out, weights, biases)
+
+
+class HopperBackend(TritonBackend):
+    """CUDA kernels for attention and for marking keys. The steps around them are Triton's."""
+
+    name = "hopper"
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
+        if obstacle := super().obstacle(device, dtype, head_dim):
+            return obstacle
+        if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+            return ValueError("the Hopper kernels need an H100 or H200")
+        if head_dim not in (64, 128):
+            return ValueError(f"the Hopper kernels take head sizes 64 and 128, not {head_dim}")
+        try:
+            importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
+        except (ImportError, RuntimeError):
+            return ImportError(
+                "NVRTC is not installed (pip install cuda-bindings nvidia-cuda-nvrtc)"
+            )
+        return None
+
+    def costs(self, head_dim: int) -> KernelCosts:
+        return KernelCosts(
+            per_key=0.96, int8_saving=0.14, backward_fixed=0.022, backward_per_key=1.0
+        )
