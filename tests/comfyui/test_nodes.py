@@ -15,10 +15,10 @@ from foveate.integrations.comfyui.network import OVERRIDE
 from foveate.integrations.comfyui.nodes import Foveate, FoveateReport
 from foveate.integrations.comfyui.sampling import whole_schedule
 from foveate.policy.config import Config
-from foveate.policy.priors import Prior, Row
+from foveate.policy.priors import Prior, PriorStep
 from foveate.runtime.calibration import Calibration
 from foveate.runtime.handle import Handle
-from foveate.runtime.trajectory import Branch
+from foveate.runtime.window import Branch
 from tests import oracle
 from tests.comfyui.models import MODELS, build, condition, sample
 
@@ -112,7 +112,7 @@ def test_an_interrupted_run_leaves_nothing_behind():
     from comfy.model_management import InterruptProcessingException
 
     def stored():
-        return any(x.outputs or x.cache for x in gc.get_objects() if type(x) is Branch)
+        return any(x.predictions._stored or x.cache for x in gc.get_objects() if type(x) is Branch)
 
     def stop(step, *_):
         if step == 9 and stored():
@@ -164,7 +164,7 @@ def test_a_calibration_gives_its_tolerance_and_is_measured_again(tmp_path, monke
     monkeypatch.setitem(
         folder_paths.folder_names_and_paths, "foveate", ([str(tmp_path)], {".safetensors"})
     )
-    prior = Prior((Row(1.0, 1.0, np.full((2, 2), 0.01), *np.ones((3, 2))),), (1.0,), 1, ("",))
+    prior = Prior((PriorStep(1.0, 1.0, np.full((2, 2), 0.01), *np.ones((3, 2))),), (1.0,), 1, ("",))
     Calibration(0.4, 30, 30, 40, 2, prior).save(tmp_path / "mine.safetensors")
     assert Foveate.INPUT_TYPES()["optional"]["calibration"][0] == ["none", "mine.safetensors"]
     model = faster(build("wan"), "auto", calibration="mine.safetensors")

@@ -17,7 +17,7 @@ from foveate.ops.backends import AUTO
 from foveate.ops.selector import Selector
 from foveate.policy.cluster import Cluster
 from foveate.policy.splits import all_splits
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from tests import oracle
 
 
@@ -117,7 +117,7 @@ def cap(group):
         settings = {"keep": 0.2, "dispatch": "sparse", "layout": "sequence", "remote_keys": share}
         with foveate.apply(module, group=group, **settings) as handle:
             out = attend(module, x, grid, None)
-            (fetches,) = handle._runners[""].group.last.fetches
+            (fetches,) = handle._models[""].group.last.fetches
         assert fetches.fetched / fetches.remote <= (share or 1)
         found[share] = out, handle.report().bytes_sent
     assert_same(found[0.9999][0], found[None][0])

@@ -12,7 +12,7 @@ from foveate.generate.compare import compare_subject
 from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.loading import load_sampler
 from foveate.generate.subjects import of_sampler
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from tests import oracle
 from tests.jobs import SETTINGS
 

@@ -217,4 +217,4 @@ def test_the_cache_leaves_room_for_one_of_two_offloaded_transformers(two):
     pipe = load_sampler(str(two), offload="model").pipeline
     with foveate.apply(pipe) as handle:
         one = sum(weight.nbytes for weight in pipe.transformer.parameters())
-        assert {runner.taken().weights for runner in handle._runners.values()} == {one}
+        assert {model.resident().weights for model in handle._models.values()} == {one}

@@ -10,7 +10,7 @@ from foveate.data.video import read_video, write_video
 from foveate.generate.compare import compare_subject
 from foveate.generate.loading import load_subject
 from foveate.generate.stages import timed_stages
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from tests import families, oracle
 
 pytestmark = oracle.cpu_sampling

@@ -10,7 +10,7 @@ import torch
 import foveate
 from foveate.integrations.apply import attach
 from foveate.integrations.models import KNOWN, REFUSED
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from tests import oracle, zoo
 
 every_model = pytest.mark.parametrize("name", zoo.MODELS)

@@ -6,7 +6,7 @@ import torch
 
 import foveate
 from foveate.integrations.apply import attach
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from tests import families, oracle, wans, zoo
 
 FLOW, STEPS = diffusers.FlowMatchEulerDiscreteScheduler, 24
@@ -95,7 +95,7 @@ def test_the_noise_levels_are_known_and_steps_are_forecast(make):
         return pipe(**request, **options, generator=torch.Generator().manual_seed(0)).frames
 
     want, config = sample(), foveate.Config(dispatch="sparse", keep=0.4, reuse=True, tolerance=0.5)
-    with attach(pipe, config, variant=Variant(recorder=lambda x: seen.append(x.levels))) as handle:
+    with attach(pipe, config, variant=Variant(recorder=lambda x: seen.append(x.sigmas))) as handle:
         assert oracle.error(sample(), want) < 0.25
     report = handle.report()
     assert seen[0][0] > 0.9 and len(seen[0]) == len(report.request.schedule) >= 0.75 * STEPS

@@ -10,16 +10,20 @@ from hypothesis import strategies as st
 
 from foveate.ops.backends import HOPPER, REFERENCE
 from foveate.policy import attention, costs, generation, sampler
-from foveate.policy.attention import Layers
+from foveate.policy.attention import Outlook
 from foveate.policy.config import Config
-from foveate.policy.costs import Device, Shape
 from foveate.policy.forecasts import Forecasts
-from foveate.policy.generation import History
-from foveate.policy.noise import Schedule, distance
-from foveate.policy.plans import Learnt, Rules, Setup, StepInfo
-from foveate.policy.storage import Needs, Room, Storage, Taken, plan_storage, room_for
+from foveate.policy.generation import History, StepInfo
+from foveate.policy.layer_history import LayerHistory
+from foveate.policy.plans import Learnt
+from foveate.policy.reasons import Reason
+from foveate.policy.setup import CallRole, Rules, Setup
+from foveate.policy.shapes import CallShape, Device
+from foveate.policy.sigmas import Schedule, distance
+from foveate.policy.storage import Needs, ResidentBytes, Room, Storage, plan_storage, room_for
 
-WAN = Shape(3, 12, 128, 46e6, 1, 32_760, 0, 2)
+CFG = CallRole(1, 0), CallRole(1, 0)
+WAN = CallShape(3, 12, 128, 46e6, 1, 32_760, 0, 2)
 H100 = Device(HOPPER, 5.7e14, 80 * 2**30)
 
 
@@ -31,21 +35,27 @@ def shifted(steps, shift):
 def setup_for(tolerance="balanced", bands=()):
     learnt, storage = Learnt(1.0, (None,) * 3, (None,) * 3), Storage(2, bands, 1, 3, 3)
     known = Config(tolerance=tolerance), Rules(), costs.estimate(WAN, H100), learnt, 12
-    return Setup(*known, True, True, storage, True, far_cost=0.5)
+    return Setup(*known, storage=storage, share_across_cfg=True, far_cost=0.5)
 
 
 def measured_layers(at):
-    sizes = np.outer([1e-4, 3e-4, 1e-3], np.geomspace(0.1, 3, 12))
-    return dataclasses.replace(Layers.unknown(3, 12), sizes=sizes, measured=np.full(3, at))
+    head_mse = np.outer([1e-4, 3e-4, 1e-3], np.geomspace(0.1, 3, 12))
+    unknown = LayerHistory.unknown(3, 12)
+    return dataclasses.replace(unknown, head_mse=head_mse, measured_at=np.full(3, at))
 
 
-def plan_at(level, tolerance, spent=0.0):
-    """With no cache, so that the shares of keys are all of its work."""
+def plan_step(setup, history, layers, sigmas):
+    step = StepInfo(40 - len(sigmas), sigmas, Schedule())
+    forecast, _ = generation.plan_forecast(setup.config, setup.rules, setup, history, step, None)
+    return generation.plan_attention(setup, layers, forecast, 0, CFG, True)
+
+
+def plan_at(sigma, tolerance, spent=0.0):
+    """With no cache, so that the keep ratios are all of its work."""
     setup = setup_for(tolerance)._replace(storage=Storage())
-    layers = measured_layers(float(distance(np.array(level))))
-    history = History(1.0, layers, 1.0, Forecasts(), spent=generation.Spent(spent))
-    levels = tuple(x for x in shifted(40, 5) if x <= level)
-    return generation.plan_step(setup, history, StepInfo(levels, 40, 2, True))[0]
+    layers = measured_layers(float(distance(np.array(sigma))))
+    history = History(1.0, Forecasts(), spent=generation.Spent(spent))
+    return plan_step(setup, history, layers, tuple(x for x in shifted(40, 5) if x <= sigma))
 
 
 def keys(plan):
@@ -66,10 +76,10 @@ def test_a_larger_tolerance_takes_fewer_keys_and_an_overrun_takes_more():
 
 
 def test_planning_changes_nothing_that_it_is_given():
-    setup, history = setup_for(), History(1.0, measured_layers(3.0), 1.0)
-    before, step = repr(history), StepInfo(shifted(40, 5)[9:], 40, 2, True)
-    first, second = (generation.plan_step(setup, history, step)[0] for _ in range(2))
-    assert first == second and repr(history) == before
+    given = setup_for(), History(1.0), measured_layers(3.0)
+    before = repr(given)
+    first, second = (plan_step(*given, shifted(40, 5)[9:]) for _ in range(2))
+    assert first == second and repr(given) == before
 
 
 @given(st.lists(st.floats(0.001, 0.3), min_size=1, max_size=5), st.floats(1, 1e4))
@@ -77,18 +87,20 @@ def test_far_groups_are_reused_as_their_errors_together_allow(parts, price):
     """Against trying every subset of them."""
     bands, count = tuple((n + 1,) for n in range(len(parts))), len(parts)
     setup = setup_for(bands=bands)._replace(config=Config(dispatch="dense", reuse=True))
-    known = Layers.unknown(3, 12)
-    known = dataclasses.replace(known, far=np.tile(parts, (3, 1)), fetched=np.full((3, count), 2.0))
-    step, at = StepInfo((0.5,), 40, 2, True), np.array([1.0])
-    (plan, *_) = attention.plan_layers(setup, known, step, at, np.array([price]))
+    known = LayerHistory.unknown(3, 12)
+    known = dataclasses.replace(
+        known, far_weight=np.tile(parts, (3, 1)), fetched_at=np.full((3, count), 2.0)
+    )
+    outlook = Outlook(np.array([1.0]), np.array([price]), 0, CFG, True)
+    (plan, *_) = attention.plan_layers(setup, known, outlook)
 
     def cost(stale):
         error = sum(parts[offset - 1] for (offset,) in stale) * known.far_drift[0] ** 0.5
         return price * error**2 - 0.5 * len(stale)
 
     subsets = (each for n in range(count + 1) for each in itertools.combinations(bands, n))
-    assert cost(plan.stale) == pytest.approx(min(map(cost, subsets)))
-    assert price * (plan.error or 0) ** 2 <= 0.5 * len(plan.stale) + 1e-9
+    assert cost(plan.reused_groups) == pytest.approx(min(map(cost, subsets)))
+    assert price * (plan.error or 0) ** 2 <= 0.5 * len(plan.reused_groups) + 1e-9
 
 
 @given(st.integers(6, 60), st.floats(1, 12), st.floats(1e-5, 1e-1))
@@ -98,15 +110,16 @@ def test_forecasts_of_a_constant_are_exact_and_rougher_outputs_get_more_steps(st
     def computed(roughness):
         forecasts, count = Forecasts(), 0
         for step, level in enumerate(levels):
-            upcoming = forecasts.upcoming(np.array(levels[step:]), price)
+            upcoming = forecasts.steps_to_compute(np.array(levels[step:]), price)
             if upcoming[:1] == [0]:
-                forecasts, count = forecasts.computing(level, True), count + 1
+                forecasts, count = forecasts.after_computing(level, True), count + 1
                 forecasts = dataclasses.replace(
                     forecasts, roughness=roughness if step > 1 else None
                 )
             until = next((levels[step + n] for n in upcoming if n), 0.0)
-            forecasts, blend = forecasts.answering(level, (*levels, 0.0)[step + 1], until)
-            assert sum(blend or [1]) == pytest.approx(1)
+            forecasts, correction = forecasts.after_step(level, (*levels, 0.0)[step + 1], until)
+            assert sum(correction) == pytest.approx(0, abs=1e-9)
+            assert step < 2 or forecasts.extrapolation(level).sum() == pytest.approx(1)
         return count
 
     assert computed(0.05) <= computed(2.0) <= computed(1e6) == steps
@@ -119,8 +132,8 @@ def test_the_samplers_guidance_is_found_and_its_noise_is_noticed(scale, width, s
     change = -width * (out + scale * 0.1 * difference)
     for added, follows in ((0, True), (width**0.5, False)):
         rows = np.stack([change + added * noise, x, 0 * x, *branches])
-        motion = sampler.fit(rows @ rows.T, 2, width, 1e-7)
-        assert motion.follows == follows
+        motion = sampler.fit(rows @ rows.T, width, 1e-7)
+        assert motion.explained == follows
         assert added or motion.guidance == pytest.approx([scale, 1 - scale], abs=1e-3)
 
 
@@ -128,7 +141,8 @@ def test_the_samplers_guidance_is_found_and_its_noise_is_noticed(scale, width, s
 def test_the_levels_to_come_are_read_or_estimated(steps, shift, part):
     levels, now = shifted(steps, shift), 1 + int(part * (steps - 2))
     seen = [int(1000 * level) / 1000 for level in levels[: now + 1]]
-    assert Schedule(steps, levels, levels).ahead(seen) == levels[now:]
+    known = Schedule(steps, levels, levels)
+    assert known.ahead([*seen[:-1], known.snapped(levels[now] + 1e-6)]) == levels[now:]
     for schedule in (Schedule(steps), Schedule()):
         ahead = schedule.ahead(levels[: now + 1])
         assert ahead[0] == levels[now] and all(a > b > 0 for a, b in itertools.pairwise(ahead))
@@ -153,20 +167,22 @@ def test_wan_14b_at_720p_has_a_cache_for_every_block_on_an_80_gb_card():
     ("shape", "device", "why"),
     [
         (WAN, H100, None),
-        (WAN._replace(tokens=4000), H100, "too short"),
-        (WAN._replace(tokens=16_384, heads=4, parameters=3e6), H100, "too short"),
-        (WAN._replace(tokens=2_000_000, heads=40), H100, "too much memory"),
-        (WAN, H100._replace(backend=REFERENCE), "no sparse kernel"),
+        (WAN._replace(tokens=4000), H100, Reason.SEQUENCE_TOO_SHORT),
+        (WAN._replace(tokens=16_384, heads=4, parameters=3e6), H100, Reason.SEQUENCE_TOO_SHORT),
+        (WAN._replace(tokens=2_000_000, heads=40), H100, Reason.SELECTION_TOO_LARGE),
+        (WAN, H100._replace(backend=REFERENCE), Reason.NO_KERNEL),
     ],
 )
 def test_where_sparse_attention_cannot_gain(shape, device, why):
     found = costs.estimate(shape, device).obstacle
-    assert found is None if why is None else why in found
+    assert found is why
 
 
 def test_the_default_budget_leaves_room_for_other_models_and_activations():
-    card, wan = H100._replace(memory=24 * 2**30), Taken(2.8e9)
-    alone, beside = (room_for(Config(), card, WAN, x).device for x in (wan, Taken(2.8e9, 18e9)))
+    card, wan = H100._replace(memory=24 * 2**30), ResidentBytes(2.8e9)
+    alone, beside = (
+        room_for(Config(), card, WAN, x).device for x in (wan, ResidentBytes(2.8e9, 18e9))
+    )
     assert alone == pytest.approx(0.4 * (card.memory - 2.8e9))
     assert 0 < beside < card.memory - 2.8e9 - 18e9 - 16 * WAN.tokens * 1536 * 2
-    assert room_for(Config(), card, WAN, Taken(2.8e9, 22e9)) == (0, 0)
+    assert room_for(Config(), card, WAN, ResidentBytes(2.8e9, 22e9)) == (0, 0)

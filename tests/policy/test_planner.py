@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from foveate.policy import layout_costs
 from foveate.policy.balance import shard_sizes
-from foveate.policy.cluster import Cluster, measured_card
+from foveate.policy.cluster import Cluster, reference_gpu
 from foveate.policy.layout_costs import Block, Job
 from foveate.policy.layouts import MEMORY_SHARE, choose
 from foveate.policy.splits import Ring, all_splits, named_splits
@@ -16,7 +16,7 @@ from tests.distributed.traces import replay
 
 
 def job_of(ranks, per_node, tokens, memory=80.0, between=25.0, backward=False):
-    card = measured_card().model_copy(update={"memory_gib": memory})
+    card = reference_gpu().model_copy(update={"memory_gib": memory})
     nodes = tuple(rank // per_node for rank in range(ranks))
     cluster = Cluster(between_gb=between, card=card)
     return Job(cluster, nodes, shard_sizes(tokens, ranks, 128), 1, 128, 2, backward=backward)

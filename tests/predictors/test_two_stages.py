@@ -163,7 +163,7 @@ def test_each_head_gets_the_keys_that_its_mass_needs():
     model.blocks[0].attn1.norm_q.weight.data[:64] = 0
     handle = foveate.apply(model, selector="learned", dispatch="sparse", mass=0.5, recall=0.3)
     take_steps(model, handle, range(4))
-    flat, sharp = handle._runners[""].learner.learnt.budgets[0].keep
+    flat, sharp = handle._models[""].learner.learnt.budgets[0].keep
     assert flat == pytest.approx(0.5, abs=0.02) and sharp < 0.48
 
 
@@ -312,7 +312,7 @@ def test_ranks_that_see_different_videos_hold_one_state(tmp_path):
 
 
 def test_forgetting_to_step_is_pointed_out(monkeypatch):
-    monkeypatch.setattr("foveate.runtime.runner._PASSES_WITHOUT_STEP", 2)
+    monkeypatch.setattr("foveate.runtime.training._PASSES_WITHOUT_STEP", 2)
     model = wans.transformer()
     foveate.apply(model, **LEARNED)
     with pytest.warns(UserWarning, match=r"handle\.step\(\)"):
@@ -335,7 +335,7 @@ def test_offloaded_selections_give_the_same_gradients(checkpointed, monkeypatch)
         model.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(**given).sample.float().square().mean()
-        stashes = handle._runners[""].passes._latest[-1].stashes
+        stashes = handle._models[""].passes._latest[-1].stashes
         assert all((s._held is None) == (limit == 0) for s in stashes)
         loss.backward()
         results.append(torch.cat([b.attn1.to_v.weight.grad.flatten() for b in model.blocks]))

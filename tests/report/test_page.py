@@ -10,7 +10,7 @@ from foveate.generate.compare import compare_subject
 from foveate.generate.loading import load_sampler
 from foveate.generate.subjects import of_sampler
 from foveate.report.charts import first_sparse
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from foveate.train.report import write_report
 
 CAPTION = '</bdi><script>document.title="x"</script> <img src=x> {{ 7 * 7 }} & 猫 "\x1b[2J'

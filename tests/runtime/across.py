@@ -127,8 +127,8 @@ def between_nodes(group):
 
 
 def every_far_group_stale():
-    def plan_layers(setup, known, step, *_):
-        stale = setup.storage.bands if step.earlier == 2 else ()
-        return (LayerPlan(Action.DENSE, stale=stale),)
+    def plan_layers(setup, known, outlook):
+        stale = setup.storage.bands if outlook.earlier_steps == 2 else ()
+        return (LayerPlan(Action.DENSE, reused_groups=stale),)
 
     return mock.patch.object(attention, "plan_layers", plan_layers)

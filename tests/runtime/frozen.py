@@ -13,6 +13,7 @@ from foveate.cache.entries import Stored
 from foveate.policy import attention
 from foveate.policy.config import is_dense
 from foveate.policy.plans import Action, LayerPlan
+from foveate.policy.reasons import Reason
 from tests import oracle
 
 
@@ -28,28 +29,28 @@ def random_plans(seed):
     dice, anchors = random.Random(seed), {}
 
     def one(setup, known, layer):
-        anchored, actions = not np.isnan(known.anchored[layer]), [Action.DENSE]
+        anchored, actions = not np.isnan(known.anchored_at[layer]), [Action.DENSE]
         cached = layer < setup.storage.layers
         if cached and not is_dense(setup.config):
             actions += [Action.ANCHOR] * 3 + [Action.REUSE] * 9 * anchored
         if (action := dice.choice(actions)) == Action.ANCHOR:
             anchors[layer] = tuple(dice.uniform(0.05, 0.5) for _ in range(setup.heads))
-        stored = known.fetched[layer].size and np.isfinite(known.fetched[layer]).all()
+        stored = known.fetched_at[layer].size and np.isfinite(known.fetched_at[layer]).all()
         continues = stored and action == (Action.REUSE if anchored else Action.DENSE)
         stale = tuple(band for band in setup.storage.bands if continues and dice.random() < 0.6)
         keep = () if action == Action.DENSE else anchors[layer]
         return LayerPlan(
             action,
             keep,
-            "drawn",
+            Reason.ANCHOR,
             0.01 if keep or stale else None,
             False,
-            setup.shares and cached,
+            setup.share_across_cfg and cached,
             stale,
         )
 
     def plan_layers(setup, known, *_):
-        return tuple(one(setup, known, layer) for layer in range(len(known.sizes)))
+        return tuple(one(setup, known, layer) for layer in range(known.layers))
 
     with mock.patch.object(attention, "plan_layers", plan_layers):
         yield

@@ -6,9 +6,9 @@ import torch
 import foveate
 from foveate.integrations.apply import attach
 from foveate.policy import costs
-from foveate.policy.plans import Rules
-from foveate.runtime import denoising
-from foveate.runtime.runner import Variant
+from foveate.policy.setup import Rules
+from foveate.runtime import generation_layers
+from foveate.runtime.model import Variant
 from tests import oracle, wans
 
 GRID = (4, 8, 16)
@@ -63,9 +63,11 @@ def test_the_order_by_content_errs_less_and_lasts_as_long_as_its_anchor(pipe, gu
 
 
 def test_eight_bits_are_used_where_their_measured_error_fits(pipe, monkeypatch, kernel_costs):
-    used, attend = [], denoising.attend_in_int8
+    used, attend = [], generation_layers.attend_in_int8
     kernel_costs(int8_saving=0.2)
-    monkeypatch.setattr(denoising, "attend_in_int8", lambda *x: used.append(1) or attend(*x))
+    monkeypatch.setattr(
+        generation_layers, "attend_in_int8", lambda *x: used.append(1) or attend(*x)
+    )
     error, report = run(pipe, tolerance=0.3)
     assert len(used) == report.sparse_calls > 0 and error < 0.1
 

@@ -15,8 +15,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import foveate
 from foveate.integrations.apply import attach
-from foveate.policy.plans import Rules
-from foveate.runtime.runner import Variant
+from foveate.policy.setup import Rules
+from foveate.runtime.model import Variant
 from tests import families, oracle, wans
 from tests.runtime.frozen import held_bytes
 

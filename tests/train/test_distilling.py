@@ -14,7 +14,7 @@ from foveate.data import runs
 from foveate.generate.compare import compare_subject
 from foveate.generate.fidelity import psnr
 from foveate.generate.loading import load_sampler, load_subject
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from foveate.train.loop import learning_rate
 from foveate.train.metrics import read_metrics
 from foveate.train.settings import merged, new_job

@@ -15,7 +15,7 @@ from foveate.ops.dense import dense_attention
 from foveate.ops.order import layout_of
 from foveate.ops.selection import select
 from foveate.ops.sparse import attend
-from foveate.policy.cluster import Card, Kernels, measured_card
+from foveate.policy.cluster import Gpu, Kernels, reference_gpu
 
 _SHARES = 0.05, 0.2  # where planning matters
 
@@ -50,7 +50,7 @@ def _kernels(head_dim: int, device: torch.device) -> Kernels:
 
 
 @torch.no_grad()
-def measure_card(head_dims: list[int]) -> Card:
+def measure_card(head_dims: list[int]) -> Gpu:
     device = best_device()
     dtype, on_gpu = compute_dtype(device), device.type == "cuda"
 
@@ -72,9 +72,9 @@ def measure_card(head_dims: list[int]) -> Card:
     chosen = select(q, q, layout, q.new_full((), 0.5, dtype=torch.float32), AUTO)
     call = seconds(functools.partial(attend, q, q, q, chosen, layout, True, AUTO))
     memory = torch.cuda.get_device_properties(device).total_memory / 2**30 if on_gpu else None
-    return Card(
+    return Gpu(
         name=device_name(device),
-        memory_gib=memory or measured_card().memory_gib,
+        memory_gib=memory or reference_gpu().memory_gib,
         matmul_tflops=matmul / 1e12,
         copy_gb=copy / 1e9,
         call_ms=1000 * call,

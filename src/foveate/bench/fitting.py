@@ -28,10 +28,11 @@ from foveate.generate.requests import Request
 from foveate.generate.samplers import Sampler
 from foveate.pipelines import memory
 from foveate.pipelines.spec import SLOTS
-from foveate.policy.attention import TRIAL_KEEP
 from foveate.policy.config import Config
+from foveate.policy.layer_history import PROBE_KEEP
 from foveate.policy.plans import Action, StepPlan
-from foveate.runtime.runner import Variant
+from foveate.policy.reasons import Reason
+from foveate.runtime.model import Variant
 
 STEPS = "first step", "anchors", "sparse"
 _CALLS = 2  # in a guided step
@@ -123,9 +124,10 @@ def _filling(plan: StepPlan, step: int) -> StepPlan:
         dataclasses.replace(
             layer,
             action=cached if number < plan.storage.layers else Action.SPARSE,
-            keep=(TRIAL_KEEP,),
+            keep=(PROBE_KEEP,),
+            reason=Reason.ANCHOR,
             error=0.0,
-            trial=False,
+            probes_sparse=False,
             int8=False,
         )
         for number, layer in enumerate(plan.layers)

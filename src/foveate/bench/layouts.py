@@ -13,12 +13,14 @@ from foveate.bench.card import measure_card
 from foveate.bench.links import measure_links, slowest_seconds
 from foveate.devices import best_device, compute_dtype
 from foveate.distributed import agreement
+from foveate.distributed.group import Group
 from foveate.distributed.transport import Transport
-from foveate.integrations.apply import apply
+from foveate.integrations.apply import apply, attach
 from foveate.integrations.video_attention import VideoAttention
 from foveate.ops.order import Grid
 from foveate.policy import layout_costs
 from foveate.policy.cluster import Cluster
+from foveate.policy.config import Config
 from foveate.policy.splits import all_splits
 
 _ALLOWED = {torch.float32: 2e-3, torch.bfloat16: 2e-2}  # a key at a threshold may change sides
@@ -64,14 +66,10 @@ def check_layouts(
             with apply(module, dispatch=kind, keep=keep):
                 want = torch.cat(attend_once(module, inputs, grid), 3).flatten(2).float()
             for split in all_splits(ranks.count()):
-                settings: dict[str, Any] = {
-                    "dispatch": kind,
-                    "keep": keep,
-                    "layout": str(split),
-                    "cluster": file,
-                }
-                with apply(module, group=dist.group.WORLD, **settings) as handle:
-                    row = _check(module, handle._runners[""].group, inputs, grid, want)
+                config = Config(dispatch=kind, keep=keep, layout=str(split), cluster=str(file))
+                assert dist.group.WORLD is not None
+                with attach(module, config, group := Group(dist.group.WORLD, config)):
+                    row = _check(module, group, inputs, grid, want)
                 rows.append({"attention": kind, "layout": str(split), **row})
     return rows
 

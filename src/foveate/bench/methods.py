@@ -14,14 +14,15 @@ from foveate import ranks
 from foveate.integrations.apply import apply, attach
 from foveate.pipelines.spec import SLOTS
 from foveate.policy.config import PRESETS, Config
-from foveate.policy.plans import Rules
+from foveate.policy.setup import Rules
 from foveate.runtime import calibration
 from foveate.runtime.handle import Handle
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 
 FOVEATE, SMALL_CACHE, WITHOUT = "Foveate", "Foveate in 1 GiB", "Foveate without"
 PEERS = "SeaCache", "FirstBlockCache", "cache-dit"
 BY_HEADS, FAR_GROUPS = "Foveate by heads", "DiTango's rule"
+_LABELS = {"int8": "eight bits"}  # as stored results and `--only` have it
 
 
 class Method(NamedTuple):
@@ -107,7 +108,12 @@ def all_methods() -> list[Method]:
         foveate_with(WITHOUT, "a cache", Config(cache_gib=0.0, offload_gib=0.0)),
         foveate_with(WITHOUT, "sparse attention", Config(dispatch="dense", reuse=True)),
         *(
-            foveate_with(WITHOUT, choice.replace("_", " "), Config(), Rules(**{choice: False}))
+            foveate_with(
+                WITHOUT,
+                _LABELS.get(choice, choice.replace("_", " ")),
+                Config(),
+                Rules(**{choice: False}),
+            )
             for choice in choices
         ),
         *(sea_cache(*each) for each in sea),

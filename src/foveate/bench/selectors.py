@@ -18,7 +18,7 @@ from foveate.policy import budget
 from foveate.policy.config import Config
 from foveate.predictors import predictor, profiler
 from foveate.predictors.profiler import SHARES, Profile
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from foveate.train.step import Batch, loss_of
 
 

@@ -27,7 +27,7 @@ from foveate.bench.methods import (
 from foveate.bench.videos import Bench
 from foveate.generate.subjects import Case, Subject
 from foveate.policy.config import PRESETS, Config
-from foveate.policy.plans import Rules
+from foveate.policy.setup import Rules
 from foveate.policy.splits import all_splits
 from foveate.runtime.report import Report
 
@@ -42,7 +42,7 @@ def all_methods(cluster: Path) -> list[Method]:
         (
             FAR_GROUPS,
             functools.partial(by_sequence, dispatch="dense"),
-            Rules(forecasts=False, eight_bits=False),
+            Rules(forecasts=False, int8=False),
         ),
     ]
     return [
@@ -51,7 +51,7 @@ def all_methods(cluster: Path) -> list[Method]:
             for name, settings, rules in ways
             for preset in PRESETS
         ),
-        foveate_with(WITHOUT, "eight bits", config(), Rules(eight_bits=False)),
+        foveate_with(WITHOUT, "eight bits", config(), Rules(int8=False)),
         *(method for method in methods.all_methods() if method.name == "SeaCache"),
     ]
 

@@ -15,7 +15,7 @@ from foveate.ops.placement import Placement
 from foveate.ops.selector import Selector
 from foveate.ops.state import Triple
 from foveate.policy.config import Config
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 
 _STEPS, _TAKEN_AT = 12, 9
 _PROMPT = "A dog runs along a beach at sunset, and waves break behind it."

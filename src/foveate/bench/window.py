@@ -15,7 +15,7 @@ from foveate.ops.selector import Selector
 from foveate.ops.state import Triple
 from foveate.policy.config import Config
 from foveate.runtime.handle import Handle
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,23 +9,31 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 
 class Output(NamedTuple):
-    """What a model returned: its tensors, and how they were packed."""
+    """What a model returned: its tensors, and how they were packed.
+
+    `dtypes` has the precision of each value as it was returned, and None for a value that was None.
+    """
 
     tensors: list[Tensor]
+    dtypes: list[torch.dtype | None]
     packing: TreeSpec
 
     @classmethod
     def of(cls, returned: object) -> "Output | None":
         """None unless it holds tensors of floats alone."""
         leaves, packing = tree_flatten(returned)
-        floats = leaves and all(isinstance(x, Tensor) and x.is_floating_point() for x in leaves)
-        return cls(leaves, packing) if floats else None
+        tensors = [x for x in leaves if x is not None]
+        if not (tensors and all(isinstance(x, Tensor) and x.is_floating_point() for x in tensors)):
+            return None
+        return cls(tensors, [None if x is None else x.dtype for x in leaves], packing)
 
     def copy(self) -> "Output":
         return self._replace(tensors=[x.clone() for x in self.tensors])
 
     def packed(self) -> object:
-        return tree_unflatten(self.tensors, self.packing)
+        tensors = iter(self.tensors)
+        leaves = [None if dtype is None else next(tensors).to(dtype) for dtype in self.dtypes]
+        return tree_unflatten(leaves, self.packing)
 
 
 def blended(outputs: Sequence[Output], weights: Sequence[float]) -> Output:

@@ -1,7 +1,6 @@
 """The ranks that share one video, and how they agree on the layout of each pass."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,26 +19,14 @@ from foveate.policy import layout_costs
 from foveate.policy.balance import by_index, shard_sizes
 from foveate.policy.cluster import Cluster
 from foveate.policy.config import Config
-from foveate.policy.costs import Device, Shape
 from foveate.policy.layout_costs import Block, Job
 from foveate.policy.layouts import Choice, choose
 from foveate.policy.plans import StepPlan
+from foveate.policy.setup import RankLoad
+from foveate.policy.shapes import CallShape, Device
 from foveate.policy.splits import Split, named_splits
 
 _MOVED = 0.02  # of the keys that are fetched; less is not worth a new plan
-
-
-class Share(NamedTuple):
-    """The most that a rank attends for, and the groups of ranks in other nodes that it sees.
-
-    The costs are as in `Setup`.
-    """
-
-    tokens: int
-    heads: int
-    far: int
-    far_cost: float
-    exchange_cost: float
 
 
 class Group:
@@ -64,7 +51,7 @@ class Group:
         self.last: Division | None = None
         self.cap = config.remote_keys or 1.0
         self._weakest: list[float] | None = None
-        self._crowds: dict[int, dict[Split, float]] = {}
+        self._independent_groups: dict[int, dict[Split, float]] = {}
 
     def teams(self, halved: bool) -> tuple[tuple[int, ...], ...]:
         return by_index(self.everyone.count, 1 + halved)
@@ -79,7 +66,7 @@ class Group:
         agreement.same_job(self.everyone, settings, inputs, device)
 
     def weakest(self, own: Device, device: torch.device) -> Device:
-        """The least that any rank's card offers, so that all plan alike. `own` is this rank's."""
+        """The least that any rank's GPU offers, so that all plan alike. `own` is this rank's."""
         if self._weakest is None:
             hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
             card = hopper, own.flops or 0, own.memory or 0
@@ -92,7 +79,7 @@ class Group:
         backend = TRITON if own.backend is HOPPER and not all_hopper else own.backend
         return Device(backend, flops or None, memory or None)
 
-    def _job(self, shape: Shape, unit: int, members: Sequence[int], backward: bool) -> Job:
+    def _job(self, shape: CallShape, unit: int, members: Sequence[int], backward: bool) -> Job:
         nodes = tuple(self.nodes[rank] for rank in members)
         shards = shard_sizes(shape.tokens, len(members), unit)
         sizes = shape.batch, shape.head_dim, shape.itemsize, shape.text
@@ -101,7 +88,9 @@ class Group:
     def _choose(self, job: Job, block: Block) -> Choice:
         return choose(job, block, named_splits(self.layout, len(job.nodes)))
 
-    def largest_share(self, shape: Shape, groups: Sequence[int], halved: bool) -> Share | None:
+    def largest_load(
+        self, shape: CallShape, groups: Sequence[int], halved: bool
+    ) -> RankLoad | None:
         """Under the layout of passes that use a cache. `groups` are the layers' sizes of a group.
 
         None if the teams see different counts of far groups, and so could not follow one plan.
@@ -114,12 +103,12 @@ class Group:
             tokens = max(sum(job.shards[rank] for rank in row) for row in rows)
             far = split.parts // split.ring(job.nodes) - 1
             costs = layout_costs.costs_between_nodes(job, split)
-            shares.append(Share(tokens, max(1, *map(len, owned)), far, *costs))
+            shares.append(RankLoad(tokens, max(1, *map(len, owned)), far, *costs))
         return max(shares) if len({share.far for share in shares}) == 1 else None
 
     def divide(
         self,
-        shape: Shape,
+        shape: CallShape,
         grid: Grid,
         plan: StepPlan,
         selectors: Sequence[Selector],
@@ -137,7 +126,9 @@ class Group:
 
         fetches = self.last.fetches if self.last else ()
         counts = [n for each in fetches for n in (each.fetched, each.remote)]
-        decided = [(x.action, x.trial, x.stale, x.rounding > 0) for x in plan.layers]
+        decided = [
+            (x.action, x.probes_sparse, x.reused_groups, x.transfer_error > 0) for x in plan.layers
+        ]
         digest = agreement.digest(repr([plan.stretch, decided, [each[:2] for each in choices]]))
         news = [digest, *(counts or [0] * 2 * len(blocks))]
         heard = agreement.same_inputs(self.everyone, inputs, news, device)
@@ -146,23 +137,27 @@ class Group:
         self._learn(heard[:, 1:].sum(0).view(-1, 2).tolist())
         widest = shard_sizes(shape.tokens, len(teams[-1]), unit)[0]
         shards = Parts.of_shards(grid, plan.stretch, job.shards)
-        layers = blocks, choices, [layer.rounding > 0 for layer in plan.layers]
+        layers = blocks, choices, [layer.transfer_error > 0 for layer in plan.layers]
         division = Division(self.everyone, teams, team, job, shards, widest, *layers)
         if self.last is not None:
             division.expect_as(self.last)
         self.last = division
         return division
 
-    def _block(self, shape: Shape, plan: StepPlan, layer: int, selector: Selector) -> Block:
+    def _block(self, shape: CallShape, plan: StepPlan, layer: int, selector: Selector) -> Block:
         if layer < plan.storage.layers:  # a cache is laid out as the ranks are, so they must stay
             return layout_costs.reusing_block(shape.heads)
         if not (keep := plan.layers[layer].keep):
             return Block(shape.heads)
         shares = tuple(share or DEFAULT_KEEP for share in keep)  # `mass` finds them on the device
         rank = None if selector.weights is None else selector.weights.shape[-1]
-        # A selection that is lent needs one layout in all branches, whatever is learnt in between.
-        crowds = () if plan.layers[layer].lends else tuple(self._crowds.get(layer, {}).items())
-        return Block(shape.heads, shares, selector.group, rank, self.cap, crowds)
+        # A shared selection needs one layout in all branches, whatever is learnt in between.
+        independent = (
+            ()
+            if plan.layers[layer].shares_selection
+            else tuple(self._independent_groups.get(layer, {}).items())
+        )
+        return Block(shape.heads, shares, selector.group, rank, self.cap, independent)
 
     def _learn(self, counts: list[list[float]]) -> None:
         """Tell later plans how many keys the last pass had to fetch."""
@@ -170,12 +165,12 @@ class Group:
             return
         layers = zip(self.last.blocks, self.last.choices, counts, strict=True)
         for layer, (block, choice, (fetched, remote)) in enumerate(layers):
-            if remote and block.shares is not None:
-                crowds = self._crowds.setdefault(layer, {})
-                found = layout_costs.crowd_for(block.shares, fetched / remote)
-                known = crowds.get(choice.split)
+            if remote and block.keep_ratios is not None:
+                independent = self._independent_groups.setdefault(layer, {})
+                found = layout_costs.independent_groups_for(block.keep_ratios, fetched / remote)
+                known = independent.get(choice.split)
                 if known is None or abs(found / known - 1) > _MOVED:
-                    crowds[choice.split] = found
+                    independent[choice.split] = found
 
     def sent(self) -> tuple[int, int]:
         """The bytes that this rank has sent around attention: in all, and to other nodes."""

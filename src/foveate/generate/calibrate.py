@@ -15,11 +15,10 @@ from foveate.generate.fidelity import psnr
 from foveate.generate.subjects import Case, Decode, Subject, of_pipeline
 from foveate.integrations.spec import ModelSpec
 from foveate.policy.config import Config, changed
-from foveate.policy.priors import Prior, Row
+from foveate.policy.priors import Prior, PriorStep
 from foveate.progress import bar
 from foveate.runtime.calibration import Calibration
-from foveate.runtime.runner import Variant
-from foveate.runtime.trajectory import Trajectory
+from foveate.runtime.model import MeasuredStep, Variant
 
 PRESETS = {"careful": (42.0, 2.0), "balanced": (38.0, 5.0), "fast": (32.0, 9.0)}
 """Each one's PSNR, and the least by which that lies below what two exact runs reach."""
@@ -70,36 +69,31 @@ class _Recorder:
     """Gathers the measurements of dense requests."""
 
     def __init__(self) -> None:
-        self.rows: dict[float, list[Row]] = {}
-        self.levels: tuple[float, ...] = ()
+        self.steps: dict[float, list[PriorStep]] = {}
+        self.sigmas: tuple[float, ...] = ()
         self.calls, self.weights = 1, set[str]()
 
-    def __call__(self, trajectory: Trajectory) -> None:
-        self.levels, self.calls = (
-            max(self.levels, trajectory.levels, key=len),
-            len(trajectory.branches),
-        )
-        if trajectory.step == 0:
-            self.weights.add(trajectory.digest() or "")
-        if (history := trajectory.history) and all(each.trial for each in trajectory.plan.layers):
-            known, level = history.layers, trajectory.levels[0]
-            row = Row(
-                level, history.stretch, known.sizes, known.alone, known.shared, known.rounding
-            )
-            self.rows.setdefault(round(level, 3), []).append(row)
+    def __call__(self, step: MeasuredStep) -> None:
+        self.sigmas, self.calls = max(self.sigmas, step.sigmas, key=len), step.calls
+        if step.earlier_steps == 0:
+            self.weights.add(step.model.digest() or "")
+        if all(layer.probes_sparse for layer in step.ran.layers):
+            measured = (getattr(step.history, name) for name in PriorStep._fields[1:])
+            sigma = step.sigmas[0]
+            self.steps.setdefault(round(sigma, 3), []).append(PriorStep(sigma, *measured))
 
     def prior(self) -> Prior:
-        if not self.rows:
+        if not self.steps:
             raise ValueError(
                 "there is nothing to calibrate, since attention cannot be sparse here; "
                 "handle.report() says why, and a larger video is the usual cure"
             )
-        rows = []
-        for _, found in sorted(self.rows.items(), reverse=True):
-            alike = [row[2:] for row in found if row.stretch == found[0].stretch]
+        steps = []
+        for _, found in sorted(self.steps.items(), reverse=True):
+            alike = [step[2:] for step in found if step.stretch == found[0].stretch]
             means = (np.mean(each, 0) for each in zip(*alike, strict=True))
-            rows.append(Row(found[0].level, found[0].stretch, *means))
-        return Prior(tuple(rows), self.levels, self.calls, tuple(sorted(self.weights)))
+            steps.append(PriorStep(found[0].sigma, found[0].stretch, *means))
+        return Prior(tuple(steps), self.sigmas, self.calls, tuple(sorted(self.weights)))
 
 
 class _Maker:

@@ -29,7 +29,7 @@ from foveate.policy.config import Config, changed
 from foveate.progress import bar, say
 from foveate.report.page import write_page
 from foveate.runtime.calibration import Calibration
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 
 RESULTS, PAGE, _PROMPTS = "compare.json", "compare.html", "prompts.json"
 _SIDES = "dense", "foveate"

@@ -14,7 +14,7 @@ from foveate.ops.selector import Selector
 from foveate.ops.state import Triple
 from foveate.policy.config import Config
 from foveate.report.gaze import Gaze, Point, gaze_of
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 
 
 def default_points(request: Request) -> list[Point]:

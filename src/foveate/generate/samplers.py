@@ -21,7 +21,7 @@ from foveate.policy.config import Config, is_dense
 from foveate.progress import bar
 from foveate.runtime import stored
 from foveate.runtime.handle import Handle
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 
 
 def saved_config(folders: Sequence[Path]) -> Config:

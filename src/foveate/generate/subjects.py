@@ -18,7 +18,7 @@ from foveate.integrations.spec import ModelSpec
 from foveate.policy.config import Config
 from foveate.runtime import stored
 from foveate.runtime.handle import Handle
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 
 if TYPE_CHECKING:
     from foveate.generate.requests import Request

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -12,15 +12,18 @@ from torch import nn
 from foveate.integrations.spec import ModelSpec
 from foveate.integrations.video_attention import VideoAttention
 from foveate.policy.config import Config, changed
-from foveate.policy.storage import Taken
-from foveate.runtime.calibration import Calibration, load
+from foveate.policy.storage import ResidentBytes
+from foveate.runtime.calibration import Calibration, with_calibration
 from foveate.runtime.handle import Handle
-from foveate.runtime.runner import Runner, Variant
-from foveate.runtime.workload import Model
+from foveate.runtime.model import ModelInfo, Variant
+from foveate.runtime.runner import Runner, make_runners
+from foveate.runtime.stats import Stats
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
+
+    from foveate.distributed.group import Group
 
 _HANDLES: WeakKeyDictionary[nn.Module, ref[Handle]] = WeakKeyDictionary()
 
@@ -29,7 +32,7 @@ class Integration(Protocol):
     """Connects one `module` to the runtime."""
 
     module: nn.Module
-    model: Model
+    info: ModelInfo
 
     def attached(self, runner: Runner) -> AbstractContextManager[None]: ...
 
@@ -73,18 +76,14 @@ def calibrated(
     settings: Mapping[str, object],
 ) -> tuple[Config, Variant]:
     """`config` under a calibration, if there is one, and then with the `settings`."""
-    if calibration is None:
-        return changed(config, **settings), Variant()
-    found = load(calibration)
-    return changed(config, **{"tolerance": found.tolerance, **settings}), Variant(
-        prior=found._prior
-    )
+    own, prior = with_calibration(calibration, settings)
+    return changed(config, **own), Variant(prior=prior)
 
 
 def attach(
     model: object,
     config: Config,
-    group: "ProcessGroup | DeviceMesh | None" = None,
+    group: "ProcessGroup | DeviceMesh | Group | None" = None,
     *folders: Path,
     variant: Variant | None = None,
     spec: ModelSpec | None = None,
@@ -103,24 +102,38 @@ def attach(
     others = WeakSet(x for x in parts if isinstance(x, nn.Module) and _unwrapped(x) not in modules)
     largest = max(sum(w.numel() * w.itemsize for w in each.parameters()) for each in modules)
 
-    def taken() -> Taken:
-        """Of offloaded transformers, one is on the card at a time."""
-        return Taken(max(largest, _on_card(modules)), _on_card(others))
+    def resident() -> ResidentBytes:
+        """Of several offloaded transformers, only one is on the GPU at a time."""
+        return ResidentBytes(max(largest, _on_gpu(modules)), _on_gpu(others))
 
-    models = {prefix: each.model for prefix, each in found.items()}
-    handle = Handle(config, variant or Variant(), models, taken, group)
+    def make_group() -> "Group | None":
+        if group is None:
+            return None
+        from foveate.distributed.group import Group  # which needs pydantic
+
+        return group if isinstance(group, Group) else Group(group, config)
+
+    models, stats, attachments = (
+        {prefix: x.info for prefix, x in found.items()},
+        Stats(),
+        ExitStack(),
+    )
+    runners = make_runners(config, variant or Variant(), models, resident, stats, make_group)
+    handle = Handle(config, runners, stats, attachments)
     for folder in folders:
-        handle._load_stored(folder)
+        from foveate.runtime import stored  # which needs safetensors
+
+        stored.load_into(handle, folder)
     for part in (each for module in modules for each in module.modules()):
         if part in _HANDLES and (earlier := _HANDLES.pop(part)()):
             earlier.remove()
     for prefix, each in found.items():
-        handle._hold(each.attached(handle._runners[prefix]))
+        attachments.enter_context(each.attached(runners[prefix]))
         _HANDLES[getattr(each, "attention", each.module)] = ref(handle)
     return handle
 
 
-def _on_card(models: Iterable[nn.Module]) -> int:
+def _on_gpu(models: Iterable[nn.Module]) -> int:
     return sum(w.numel() * w.itemsize for each in models for w in each.parameters() if w.is_cuda)
 
 

@@ -1,11 +1,12 @@
 """What may change in a model between two calls: its weights, its adapters and its hooks."""
 
 import hashlib
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _SAMPLED = 16  # values of each weight
 _LORA_STATE = "active_adapters", "merged_adapters", "disable_adapters", "scaling"
@@ -19,16 +20,26 @@ class ModelState(NamedTuple):
         version: changes when a weight is written to, or a LoRA or a hook of diffusers is switched.
         cache: the name of another library's step cache, if one is on.
         hooked: some hook may skip a layer.
+        weights: those whose values are in memory, and are not quantised or sharded.
     """
 
     version: tuple[object, ...]
     cache: str | None
     hooked: bool
+    weights: list[Tensor]
+
+    def fingerprint(self) -> Hashable:
+        """`version` misses a write through `.data`, as in a LoRA's hot swap, so values are read."""
+        return self.version, _sorted_sample(self.weights)
+
+
+def _is_readable(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and not weight.is_meta
 
 
 def state_of(model: nn.Module) -> ModelState:
     version: list[object] = []
-    modules, hooks = [vars(model)], []
+    modules, hooks, weights, on_disk = [vars(model)], [], [], False
     for number, module in enumerate(modules):  # a plain walk, since this runs at every call
         for child in module["_modules"].values():
             if child is not None:
@@ -36,37 +47,47 @@ def state_of(model: nn.Module) -> ModelState:
                 if "merged_adapters" in modules[-1]:
                     version.append(repr([getattr(child, name, None) for name in _LORA_STATE]))
         for weight in module["_parameters"].values():
-            if weight is not None and not weight.is_inference():
-                version.append(weight._version)
+            if weight is not None:
+                weights.append(weight)
+                if not weight.is_inference():
+                    version.append(weight._version)
         if "_diffusers_hook" in module:
             for name, hook in module["_diffusers_hook"].hooks.items():
                 if (home := type(hook).__module__.rpartition(".")[2]) not in _MOVING_WEIGHTS:
                     version.append((number, name))
                     hooks.append((home.title().replace("_", ""), hook._is_stateful))
+                # Weights that are offloaded to disk leave uninitialised memory behind.
+                on_disk |= bool(getattr(getattr(hook, "group", None), "offload_to_disk_path", None))
     cache = "cache-dit" if modules[0].get("_is_cached") else None
     cache = next((name for name, stateful in hooks if stateful), cache)
-    return ModelState(tuple(version), cache, bool(hooks or cache))
+    readable = [] if on_disk else list(filter(_is_readable, weights))
+    return ModelState(tuple(version), cache, bool(hooks or cache), readable)
+
+
+def fingerprint_of(model: nn.Module) -> Hashable:
+    return state_of(model).fingerprint()
 
 
 @torch.no_grad()
-def digest_of(model: nn.Module) -> str | None:
-    """Of a sample of every weight, and of the LoRAs' strengths. None if a weight is out of reach.
-
-    The sample is rounded to bfloat16, so that a model has one digest in it and in float32.
-    """
-    samples: dict[object, list[torch.Tensor]] = {}
-    for weight in model.parameters():
-        if weight.is_meta or type(weight) is not nn.Parameter:
-            return None
+def _sorted_sample(weights: Iterable[Tensor]) -> bytes:
+    """A few values of every weight, rounded to bfloat16 so that float32 gives the same ones."""
+    samples: dict[object, list[Tensor]] = {}
+    for weight in weights:
         # Unbroken samples of one type are joined by a single kernel.
         middle = weight.numel() // 2
         sample = weight.flatten()[middle : middle + _SAMPLED]
         samples.setdefault((weight.device, weight.dtype), []).append(sample)
     joined = [torch.cat(each).to("cpu", torch.bfloat16) for each in samples.values()]
     # Sorted, since offloading decides which weights lie where.
-    values = np.sort(torch.cat(joined).float().numpy())
+    return np.sort(torch.cat(joined).float().numpy()).tobytes() if joined else b""
+
+
+def digest_of(model: nn.Module) -> str | None:
+    """Of a sample of every weight, and of the LoRAs' strengths. None if one is out of reach."""
+    if not all(map(_is_readable, weights := list(model.parameters()))):
+        return None
     adapters = [each for each in state_of(model).version if isinstance(each, str)]
-    return hashlib.sha256(values.tobytes() + repr(adapters).encode()).hexdigest()[:16]
+    return hashlib.sha256(_sorted_sample(weights) + repr(adapters).encode()).hexdigest()[:16]
 
 
 def replaces_attention(attention: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 from torch.utils._pytree import tree_leaves
 
-from foveate.runtime.request import dense_passes
+from foveate.runtime.runner import dense_passes
 
 
 def distillation_loss(

@@ -13,7 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from foveate.integrations.hooks import Shard, on_output, on_patches
 from foveate.integrations.spec import Arguments, modules_at, patch_of
-from foveate.runtime.passes import ForwardPass
+from foveate.runtime.context import ForwardContext
+from foveate.runtime.sequence import TokenSequence
 
 Divide = Callable[[ModelMixin, Arguments, Shard], list[RemovableHandle]]
 """Shards all that has tokens, by hooks and by changing the arguments. `proj_out` is then joined."""
@@ -71,27 +72,27 @@ def planned_cuts(model: nn.Module, own: Sequence[Cut]) -> list[Cut]:
     return list({cut[:2]: cut for cut in [*cuts, *own]}.values())
 
 
-def _apply(cut: Cut, x: Tensor, running: ForwardPass) -> Tensor:
+def _apply(cut: Cut, x: Tensor, sequence: TokenSequence) -> Tensor:
     """Tokens that are not the video's stay on every rank."""
-    division = running.division
+    division = sequence.division
     assert division is not None
-    size = division.rows if cut.joins else math.prod(running.grid)
+    size = division.rows if cut.joins else math.prod(sequence.grid)
     if x.ndim <= cut.dim or (others := x.shape[cut.dim] - size) < 0:
         return x  # it is the same for all tokens
-    start = running.tokens_before(others)
+    start = sequence.tokens_before(others)
     before, video, after = x.split([start, size, others - start], cut.dim)
     video = division.whole(video, partial=True) if cut.joins else division.shard(video, cut.dim)
     return torch.cat([before, video, after], cut.dim) if others else video
 
 
 def follow(
-    cuts: Sequence[Cut], model: nn.Module, given: Arguments, current: Callable[[], ForwardPass]
+    cuts: Sequence[Cut], model: nn.Module, given: Arguments, current: Callable[[], ForwardContext]
 ) -> Iterator[RemovableHandle]:
     """Make the `cuts`, in the arguments and by hooks. A hook works for the `current` pass."""
     for cut in cuts:
 
         def change(value: object, cut: Cut = cut) -> object:
-            return tree_map_only(Tensor, lambda x: _apply(cut, x, current()), value)
+            return tree_map_only(Tensor, lambda x: _apply(cut, x, current().sequence), value)
 
         if cut.path:
             hook = _on_argument if isinstance(cut.place, str) else _on_result

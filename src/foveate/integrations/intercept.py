@@ -21,8 +21,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from foveate.ops.dense import dense_attention, fastest_dense
+from foveate.policy.reasons import Reason
+from foveate.runtime.model import AttachedModel
 from foveate.runtime.operators import Layer
-from foveate.runtime.runner import Runner
 
 _METHODS = {"dispatch_attention_fn": "_dispatch", "scaled_dot_product_attention": "_sdpa"}
 _OWN = "stock", "layer", "pads_both_sides"
@@ -37,7 +38,7 @@ class Intercepted:
     pads_both_sides: bool
     _dispatches: bool
 
-    def dense_backend(self) -> str:
+    def dense_kernel(self) -> str:
         """The name of the backend that `_dense` will use."""
         active = getattr(self, "_attention_backend", None)
         active = active or _AttentionBackendRegistry.get_active_backend()[0]
@@ -70,11 +71,11 @@ class Intercepted:
             mask = mask[:, :, :1]
         key_mask = mask[:, 0, 0] if isinstance(mask, Tensor) and _of_keys(mask) else None
         if is_causal or (mask is not None and key_mask is None):
-            self.layer.pass_by("its mask is not one of keys alone")
+            self.layer.pass_by(Reason.MASK_NOT_OF_KEYS)
         elif not q.shape == k.shape == v.shape:
-            self.layer.pass_by("its queries and keys differ in shape")
+            self.layer.pass_by(Reason.NOT_SELF_ATTENTION)
         elif dropout_p or (scale is not None and not math.isclose(scale, q.shape[3] ** -0.5)):
-            self.layer.pass_by("it has dropout, or a scale of its own")
+            self.layer.pass_by(Reason.DROPOUT_OR_SCALE)
         else:
             return self.layer(q, k, v, key_mask)
         return None
@@ -135,11 +136,13 @@ def intercepting(stock: type) -> type:
     return type(stock.__name__, (Intercepted, stock), members)
 
 
-def intercepted(stock: object, runner: Runner, index: int, pads_both_sides: bool) -> Intercepted:
-    """A processor like `stock`, whose attention is the layer `index` of `runner`."""
+def intercepted(
+    stock: object, model: AttachedModel, index: int, pads_both_sides: bool
+) -> Intercepted:
+    """A processor like `stock`, whose attention is the layer `index` of `model`."""
     kind: type = type(stock)
     processor: Intercepted = object.__new__(intercepting(kind))
     vars(processor).update(vars(stock))
     processor.stock, processor.pads_both_sides = stock, pads_both_sides
-    processor.layer = Layer(runner, index, processor._dense)
+    processor.layer = model.add_layer(index, processor._dense)
     return processor

@@ -63,14 +63,20 @@ def _rasters(positions: Tensor) -> list[tuple[Grid, int]]:
     return found
 
 
-def _ltx_grid(which: int) -> Callable[[nn.Module, Arguments], Grid]:
-    def grid(_: nn.Module, given: Arguments) -> Grid:
-        if given.get("video_coords") is None:
-            return given["num_frames"], given["height"], given["width"]
-        coordinates = given["video_coords"][0]  # LTX-2 gives each token's start and end
-        return _rasters(coordinates.reshape(3, coordinates.shape[1], -1)[..., 0].T)[which][0]
+def _ltx_video(given: Arguments) -> tuple[Grid, int]:
+    """The video that is being made, and the count of tokens before it.
 
-    return grid
+    Conditions and memory frames may lie on either side. They are given less noise, or are shorter.
+    """
+    if given.get("video_coords") is None:
+        return (given["num_frames"], given["height"], given["width"]), 0
+    coordinates = given["video_coords"][0]  # LTX-2 gives each token's start and end
+    found = _rasters(coordinates.reshape(3, coordinates.shape[1], -1)[..., 0].T)
+    if len(found) == 1:
+        return found[0]
+    timesteps = given["timestep"][0].flatten().cpu().expand(coordinates.shape[1])
+    noisiest = timesteps == timesteps.max()
+    return max(found, key=lambda x: int(noisiest[x[1] : x[1] + math.prod(x[0])].sum()))
 
 
 def _minimax_video(given: Arguments) -> tuple[Grid, int]:
@@ -146,8 +152,8 @@ _ALL = (
     KnownModel(name="KandinskyS2VTransformer3DModel", grid="bthwc", video="last"),
     KnownModel(
         name="LTX2VideoTransformer3DModel",
-        grid=_ltx_grid(0),
-        video="first",
+        grid=lambda _, given: _ltx_video(given)[0],
+        video=lambda _, given: _ltx_video(given)[1],
         moving=(*_WITH_AUDIO, "audio_timestep", "sigma", "audio_sigma"),
         cuts=(
             _TOKENS_TIMESTEPS,
@@ -160,8 +166,8 @@ _ALL = (
     ),
     KnownModel(
         name="LTXVideoTransformer3DModel",
-        grid=_ltx_grid(-1),
-        video="last",
+        grid=lambda _, given: _ltx_video(given)[0],
+        video=lambda _, given: _ltx_video(given)[1],
         cuts=(_TOKENS_TIMESTEPS,),
     ),
     KnownModel(

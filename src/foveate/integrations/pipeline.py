@@ -1,119 +1,151 @@
-"""Makes each denoising loop of a diffusers pipeline one request.
-
-Pipelines hold a progress bar for just as long as they denoise, however that ends. It is their class
-that is changed, so that every pipeline around a model counts, whenever it was built.
-"""
+"""Makes each call of a diffusers pipeline one request, and tells that request of its steps."""
 
 import functools
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, SupportsIndex
 
-import torch
-from diffusers import DiffusionPipeline, SchedulerMixin
-from diffusers.modular_pipelines import LoopSequentialPipelineBlocks
-from tqdm import tqdm
+from torch import nn
 
-from foveate.integrations.spec import TIMESTEPS
-from foveate.policy.noise import Schedule
-from foveate.runtime.request import current_request, opened
+from foveate.integrations.callers import Caller, find_caller
+from foveate.integrations.schedulers import schedule_of, sigmas_and_timesteps, step_index
+from foveate.policy.sigmas import Schedule
+from foveate.runtime.call import CallLabel, ModelCall
+from foveate.runtime.generation import RequestState, current_request
 
-_lock = threading.RLock()  # collecting a model may leave the context at any time
-_users = 0
+_VARIABLE = "_foveate_pipeline_call"
+_BOTH_BRANCHES = "cond_uncond"  # the name in `cache_context` of a call that may be batched
 
-
-def schedule_of(scheduler: SchedulerMixin | None, steps: int | None) -> Schedule:
-    timesteps = getattr(scheduler, "timesteps", None)
-    if scheduler is None or not isinstance(timesteps, torch.Tensor) or timesteps.ndim != 1:
-        return Schedule(steps)
-    given = levels = timesteps.cpu().double() / TIMESTEPS
-    sigmas = getattr(scheduler, "sigmas", None)
-    sigmas = torch.as_tensor(() if sigmas is None else sigmas[: len(given)]).cpu().double()
-    sigmas = 1 - sigmas if scheduler.config.get("invert_sigmas") else sigmas
-    flows = "flow" in scheduler.config.get("prediction_type", "flow")
-    if not flows and hasattr(scheduler, "alphas_cumprod"):
-        # Diffusion mixes video and noise by other weights, whose ratio gives the level.
-        kept = scheduler.alphas_cumprod.cpu().double()
-        kept = kept[timesteps.cpu().long().clamp(0, len(kept) - 1)]
-        levels = (1 - kept).sqrt() / (kept.sqrt() + (1 - kept).sqrt())
-    elif len(sigmas) == len(given) > 0:
-        levels = sigmas / (1 + sigmas) if sigmas.max() > 1.01 else sigmas
-        # A model whose timesteps are on another scale has a spec that gives its level.
-        given = given if (levels - given).abs().max() < 2 / TIMESTEPS else levels
-    return Schedule(steps, tuple(levels.tolist()), tuple(given.tolist()))
+# These leave out their scheduler's last timestep.
+_STOP_A_STEP_EARLY = {"LTXI2VLongMultiPromptPipeline"}
 
 
-def _is_guided(pipeline: object) -> bool:
-    """True unless the pipeline shows that it runs one branch."""
-    if (guider := getattr(pipeline, "guider", None)) is not None:
-        return bool(guider.num_conditions > 1)
-    return bool(getattr(pipeline, "do_classifier_free_guidance", True))
+class PipelineCall:
+    """One call of a pipeline. It may go through several schedules, as for the chunks of a video."""
+
+    def __init__(self, request: RequestState) -> None:
+        self.request = request
+        self._timesteps: object = None
+        self._sigmas: list[float] = []
+        self._has_schedule, self._trusts_index = False, True
+        self._index: int | None = None
+
+    def begin_call(self, caller: Caller, call: ModelCall) -> bool:
+        """Follow the scheduler to the step of a model call. False if it does not say which."""
+        scheduler, request = getattr(caller.pipeline, "scheduler", None), self.request
+        if not self._has_schedule or getattr(scheduler, "timesteps", None) is not self._timesteps:
+            self._begin_schedule(caller, scheduler)
+        index = step_index(scheduler)
+        # A pipeline may step copies of its scheduler, whose own index then stands still.
+        if index is not None and index == self._index and call.timestep != request.last_timestep:
+            self._trusts_index = False
+        if index is None or index >= len(self._sigmas) or not self._trusts_index:
+            self._index = None
+            return False
+        if index != self._index:
+            request.begin_step(self._sigmas[index])
+        self._index, request.last_timestep = index, call.timestep
+        return True
+
+    def _begin_schedule(self, caller: Caller, scheduler: Any) -> None:
+        self.end_schedule()
+        schedule = schedule_of(scheduler, caller.is_guided, caller.variables.get("eta") or 0.0)
+        self._timesteps, self._has_schedule = getattr(scheduler, "timesteps", None), True
+        self._sigmas = sigmas_and_timesteps(scheduler)[0] if schedule.sigmas else []
+        if type(caller.pipeline).__name__ in _STOP_A_STEP_EARLY and self._sigmas:
+            self._sigmas.pop()
+            schedule = schedule._replace(steps=len(set(self._sigmas)))
+        self.request.schedule = schedule
+        for bar in caller.progress_bars:
+            vars(bar)["close"] = functools.partial(_closing, weakref.ref(bar), weakref.ref(self))
+
+    def end_call(self) -> None:
+        """After the last call of the last step, free the cache before the video is decoded."""
+        request, sigmas = self.request, self._sigmas
+        if self._index is not None:
+            is_last = self._index == len(sigmas) - 1
+        else:
+            is_last = request.step_sigma in sigmas[-1:] and len(set(sigmas)) == len(sigmas)
+        if is_last and request.is_step_complete:
+            self.end_schedule()
+
+    def end_schedule(self, failed: bool = False) -> None:
+        self._has_schedule, self._trusts_index, self._index = False, True, None
+        self.request.end_schedule(measure=not failed)
 
 
-def _bracketing(stock: Callable[..., tqdm]) -> Callable[..., tqdm]:
-    @functools.wraps(stock)
-    def progress_bar(self: object, iterable: object = None, total: int | None = None) -> tqdm:
-        bar = stock(self, iterable, total)
-        if iterable is None:
-            kind: type = type(bar)
-            bar.__class__ = _with_request(kind)
-            schedule = schedule_of(getattr(self, "scheduler", None), total or None)
-            bar.request = opened(schedule._replace(guided=_is_guided(self)))
-        return bar
-
-    return progress_bar
-
-
-def _scheduling(stock: Callable[..., object]) -> Callable[..., object]:
-    """A modular pipeline's loop is given its scheduler only with each step."""
-
-    @functools.wraps(stock)
-    def loop_step(self: object, components: object, *args: object, **kwargs: object) -> object:
-        request = current_request()
-        if request.opened and not request.schedule.levels:
-            scheduler = getattr(components, "scheduler", None)
-            schedule = schedule_of(scheduler, request.schedule.steps)
-            request.schedule = schedule._replace(guided=_is_guided(components))
-        return stock(self, components, *args, **kwargs)
-
-    return loop_step
-
-
-_PATCHES = (
-    (DiffusionPipeline, "progress_bar", _bracketing),
-    (LoopSequentialPipelineBlocks, "progress_bar", _bracketing),
-    (LoopSequentialPipelineBlocks, "loop_step", _scheduling),
-)
-
-
-@functools.cache
-def _with_request(kind: type[tqdm]) -> type[tqdm]:
-    class Bar(kind):  # type: ignore[valid-type,misc]
-        def __enter__(self) -> tqdm:
-            self.request.__enter__()
-            return super().__enter__()
-
-        def __exit__(self, *error: object) -> None:
-            try:
-                self.request.__exit__(*error)
-            finally:
-                super().__exit__(*error)
-
-    return Bar
-
-
-@contextmanager
-def loops_as_requests() -> Iterator[None]:
-    """A context that lasts as long as a model is attached. The last to leave restores diffusers."""
-    global _users
-    with _lock:
-        if (_users := _users + 1) == 1:
-            for owner, name, patch in _PATCHES:
-                setattr(owner, name, patch(getattr(owner, name)))
+def _closing(bar: "weakref.ref[Any]", pipeline_call: "weakref.ref[PipelineCall]") -> None:
+    """Stands in for one bar's `close`, which is called even if its loop fails or is interrupted."""
     try:
-        yield
+        if (running := pipeline_call()) is not None:
+            running.end_schedule(failed=sys.exc_info()[0] is not None)
     finally:
-        with _lock:
-            if not (_users := _users - 1):
-                for owner, name, _ in _PATCHES:
-                    setattr(owner, name, getattr(owner, name).__wrapped__)
+        if (own := bar()) is not None:
+            del vars(own)["close"]
+            own.close()
+
+
+def running_pipeline() -> tuple[PipelineCall, Caller] | None:
+    """The pipeline call that this thread is in, unless a host tells its request of the steps.
+
+    A `handle.request()` around the pipeline's call is used as its request, with its settings.
+    """
+    request = current_request()
+    if (request is not None and request.host_says_steps) or (caller := find_caller()) is None:
+        return None
+    if _VARIABLE not in caller.variables:
+        caller.variables[_VARIABLE] = PipelineCall(request or RequestState(Schedule()))
+    return caller.variables[_VARIABLE], caller
+
+
+def label_of(name: str | None, caller: Caller | None) -> CallLabel:
+    """What is said of a call's CFG branch by its `name` in `cache_context`, or by a guider."""
+    if name == _BOTH_BRANCHES:
+        batched = None if caller is None else caller.flag("do_classifier_free_guidance")
+        return CallLabel(name, branches=None if batched is None else 1 + batched)
+    if caller is not None and caller.guiders:  # which makes one call for each branch
+        return CallLabel(name or caller.guiders[0].get_state()["count_prepared"], branches=1)
+    # A name of the user's own may stand for a batch of branches.
+    is_single = name is not None and name.startswith(("cond", "uncond")) and caller is not None
+    return CallLabel(name, branches=1 if is_single else None)
+
+
+class BranchNames:
+    """Stands in for one model's `cache_context`, and notes the name that each thread gives it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._by_thread = model, threading.local()
+
+    @property
+    def name(self) -> str | None:
+        return getattr(self._by_thread, "name", None)
+
+    @contextmanager
+    def __call__(self, name: str, **kwargs: object) -> Iterator[None]:
+        before, self._by_thread.name = self.name, name
+        try:
+            with self._stock(self._model, name, **kwargs):
+                yield
+        finally:
+            self._by_thread.name = before
+
+    @property
+    def _stock(self) -> Callable[..., AbstractContextManager[None]]:
+        return getattr(type(self._model), "cache_context")  # noqa: B009  nn.Module has none
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        """A copy of the model gets the plain method."""
+        return functools.partial, (self._stock, self._model)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        if hasattr(type(self._model), "cache_context"):
+            vars(self._model)["cache_context"] = self
+        try:
+            yield
+        finally:
+            if vars(self._model).get("cache_context") is self:
+                del vars(self._model)["cache_context"]

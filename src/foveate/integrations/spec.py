@@ -37,10 +37,9 @@ class ModelSpec:
             that gives the tokens' counts in time, height and width.
         video: where the video lies in a sequence that has other tokens too: "first", "last", or a
             function that gives the count of tokens before it.
-        noise: a function that gives the noise level, from 1 down to 0. By default, the argument
+        noise: a function that gives sigma, from 1 down to 0. By default, the argument
             `timestep` over 1000.
-        moving: the other arguments that change at every step. The rest tell guidance branches
-            apart.
+        moving: the other arguments that change at every step. The rest tell CFG branches apart.
     """
 
     attentions: tuple[str, ...] = ()

@@ -8,19 +8,28 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from foveate.integrations import dividing
-from foveate.integrations.changes import ModelState, digest_of, replaces_attention, state_of
+from foveate.integrations.changes import (
+    ModelState,
+    digest_of,
+    fingerprint_of,
+    replaces_attention,
+    state_of,
+)
 from foveate.integrations.hooks import around_calls, on_output
+from foveate.integrations.inference import plan_call
 from foveate.integrations.intercept import Intercepted, intercepted, intercepting
 from foveate.integrations.models import KnownModel
-from foveate.integrations.pipeline import loops_as_requests
+from foveate.integrations.pipeline import BranchNames, PipelineCall, label_of, running_pipeline
 from foveate.integrations.spec import Arguments, ModelSpec, grid_of, heads_of, self_attentions
-from foveate.runtime.call import LAST, Call
-from foveate.runtime.runner import Runner, Turn
-from foveate.runtime.workload import Model
+from foveate.runtime.call import LAST, ModelCall
+from foveate.runtime.model import ModelInfo
+from foveate.runtime.runner import PlannedCall, Runner
+from foveate.runtime.workload import ModelShape
 
+_AUDIO = "audio_hidden_states"
 _UNPLANNED = "call the transformer itself, not its forward method or one block"
 
 
@@ -45,7 +54,9 @@ class Transformer:
             self._check_divisible(state_of(model))
         names = [prefix + name for name in self.attentions]
         weights = sum(w.numel() for b in spec.blocks(model).values() for w in b.parameters())
-        self.model = Model(names, *widths.pop(), weights, _UNPLANNED)
+        readers = functools.partial(digest_of, model), functools.partial(fingerprint_of, model)
+        self.info = ModelInfo(ModelShape(names, *widths.pop(), weights), _UNPLANNED, *readers)
+        self._branch_names = BranchNames(model)
 
     def _check(self, name: str, processor: object) -> None:
         processor = processor.stock if isinstance(processor, Intercepted) else processor
@@ -77,7 +88,10 @@ class Transformer:
         self._intercept(runner)
         run = self._run_each if self.spec.unbatched else self._run
         try:
-            with around_calls(self.module, functools.partial(run, runner)), loops_as_requests():
+            with (
+                around_calls(self.module, functools.partial(run, runner)),
+                self._branch_names.installed(),
+            ):
                 yield
         finally:
             self._restore()
@@ -89,7 +103,9 @@ class Transformer:
                 attention.processor = _stock(attention.processor)
             elif not isinstance(stock := attention.processor, Intercepted):
                 self._check(name, stock)
-                attention.processor = intercepted(stock, runner, index, self.spec.pads_both_sides)
+                attention.processor = intercepted(
+                    stock, runner.model, index, self.spec.pads_both_sides
+                )
 
     def _restore(self) -> None:
         self._hooks.close()
@@ -127,16 +143,16 @@ class Transformer:
         if (given := self._named(args, kwargs)) is None:
             return model(*args, **kwargs)  # which says what is wrong with the arguments
         with ExitStack() as undo:
-            (turn, call, own), output = self._begin(runner, given, undo), None
+            (planned, own, pipeline_call), output = self._begin(runner, given, undo), None
             try:
-                if turn.running is not None:
+                if planned.context is not None:
                     output = model(*args, **kwargs) if own is None else model(**own)
             except torch.OutOfMemoryError:
-                if not runner.give_up_cache(turn):
+                if not runner.give_up_cache(planned):
                     raise
             else:
                 undo.close()
-                return _finish(runner, turn, call, output)
+                return _finish(runner, planned, pipeline_call, output)
         return self._run(runner, model, args, kwargs)  # now that the traceback holds no tensors
 
     @torch.compiler.disable
@@ -150,21 +166,27 @@ class Transformer:
     @torch.compiler.disable
     def _begin(
         self, runner: Runner, given: Arguments, undo: ExitStack
-    ) -> tuple[Turn, Call, Arguments | None]:
+    ) -> tuple[PlannedCall, Arguments | None, PipelineCall | None]:
         """Plan the call. On several ranks, also give this rank's arguments."""
         state = state_of(self.module)
         if self.divided:
             self._check_divisible(state)
         self._intercept(runner)
-        turn = runner.begin(call := self._describe(given, state))
+        call, request, step_is_known = self._describe(given, state), None, False
+        pipeline_call, caller = (runner.may_denoise(call) and running_pipeline()) or (None, None)
+        if pipeline_call is not None and caller is not None:
+            request, step_is_known = pipeline_call.request, pipeline_call.begin_call(caller, call)
+        label = label_of(self._branch_names.name, caller)
+        label = label._replace(branches=1) if self.spec.unbatched else label
+        planned = plan_call(runner, call, request, label, step_is_known)
         undo.callback(runner.leave)
-        if turn.running is None or (division := turn.running.division) is None:
-            return turn, call, None
+        if planned.context is None or (division := planned.context.sequence.division) is None:
+            return planned, None, pipeline_call
         given = dict(given)
-        if turn.halves:
-            given = _part(given, len(call.latents), division.team, 2)
-        elif turn.partner is not None and division.team:
-            given |= cast(Arguments, turn.partner.conditions)
+        if planned.halves:
+            given = _part(given, len(call.hidden_states), division.team, 2)
+        elif planned.step is not None and planned.step.partner is not None and division.team:
+            given |= cast(Arguments, planned.step.partner.conditions)
         # Anew for each pass, since a LoRA may replace the modules between passes.
         if self.spec.divide:
             for hook in self.spec.divide(self.module, given, division.shard):
@@ -172,36 +194,56 @@ class Transformer:
             undo.enter_context(on_output(self.module.get_submodule("proj_out"), division.whole))
         else:  # some are in the blocks, which a backward pass may run again
             self._hooks.close()
-            for hook in dividing.follow(self._cuts, self.module, given, runner.current):
+            for hook in dividing.follow(
+                self._cuts, self.module, given, runner.model.passes.current
+            ):
                 self._hooks.enter_context(hook)
-        return turn, call, given
+        return planned, given, pipeline_call
 
-    def _describe(self, given: Arguments, state: ModelState) -> Call:
+    def _describe(self, given: Arguments, state: ModelState) -> ModelCall:
         model, spec, text = self.module, self.spec, given.get("encoder_hidden_states")
         places = {"first": 0, "last": LAST, None: None}
         first = next(iter(self.attentions.values()))
         ours = isinstance(first.processor, Intercepted)
         halves = (w.dtype for w in first.parameters() if w.dtype in (torch.float16, torch.bfloat16))
-        return Call(
+        conditions = {
+            name: x for name, x in given.items() if name not in (spec.latents, *spec.moving)
+        }
+        return ModelCall(
             given[spec.latents],
             grid_of(model, spec, given),
             lambda: float(spec.noise(model, given)),
-            {name: x for name, x in given.items() if name not in (spec.latents, *spec.moving)},
-            state.version,
+            conditions,
+            state.fingerprint,
             {name: x for name, x in given.items() if isinstance(x, Tensor)},
             torch.is_grad_enabled() and any(w.requires_grad for w in model.parameters()),
-            text.shape[1] if spec.video and isinstance(text, Tensor) else 0,
-            int(spec.video(model, given)) if callable(spec.video) else places[spec.video],
+            switches={name: x for name, x in conditions.items() if _is_switch(x)},
+            text=text.shape[1] if spec.video and isinstance(text, Tensor) else 0,
+            video_start=int(spec.video(model, given))
+            if callable(spec.video)
+            else places[spec.video],
+            audio_latents=given.get(_AUDIO) if _AUDIO in spec.moving else None,
+            channel_axis=1 if callable(spec.grid) else spec.grid.index("c"),
             dtype=next(halves, None),
-            channels_last=str(spec.grid).endswith("c"),
             other_cache=state.cache,
             may_skip=state.hooked,
-            dense_backend=first.processor.dense_backend() if ours else "",
-            digest=functools.partial(digest_of, model),
+            dense_kernel=first.processor.dense_kernel() if ours else "",
         )
 
 
-_finish = torch.compiler.disable(Runner.finish)
+@torch.compiler.disable
+def _finish(
+    runner: Runner, planned: PlannedCall, pipeline_call: PipelineCall | None, output: object
+) -> object:
+    output = runner.finish(planned, output)
+    if pipeline_call is not None:
+        pipeline_call.end_call()
+    return output
+
+
+def _is_switch(argument: object) -> bool:
+    """Prompts and masks are tensors. Any other argument may change what the model does."""
+    return argument is not None and not any(isinstance(x, Tensor) for x in tree_leaves(argument))
 
 
 def _stock(processor: object) -> object:

@@ -1,7 +1,7 @@
 """`foveate.VideoAttention`, which stands in for the attention calls of any DiT."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -10,10 +10,24 @@ from foveate.ops.dense import dense_attention
 from foveate.ops.order import Grid, key_mask
 from foveate.runtime.operators import Layer
 
-if TYPE_CHECKING:
-    from foveate.integrations.own_model import OwnModel
-
 UNPLANNED = "call VideoAttention.begin at the start of each forward pass"
+
+
+class Owner(Protocol):
+    """What `foveate.apply` connects to a `VideoAttention`. The methods are as in that class."""
+
+    def begin(
+        self,
+        x: Tensor,
+        grid: Grid,
+        noise: Tensor | float | None,
+        text_mask: Tensor | None,
+        branch: object,
+    ) -> None: ...
+
+    def shard(self, x: Tensor, dim: int) -> Tensor: ...
+
+    def end(self, x: Tensor) -> Tensor: ...
 
 
 class _Block:
@@ -23,7 +37,7 @@ class _Block:
         self.text_mask: Tensor | None = None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self.layer is not None and not self.layer.exact:
+        if self.layer is not None and not self.layer.is_exact:
             return self.layer(q, k, v, None)  # its pass has the mask
         if not self.begun:
             raise RuntimeError(UNPLANNED)
@@ -50,7 +64,7 @@ class VideoAttention(nn.Module):
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
         self._shape, self._blocks = (heads, head_dim), [_Block() for _ in range(blocks)]
-        self._owner: OwnModel | None = None
+        self._owner: Owner | None = None
 
     def __getitem__(self, block: int) -> _Block:
         return self._blocks[block]
@@ -71,9 +85,9 @@ class VideoAttention(nn.Module):
 
         Args:
             x: the video's tokens `[batch, tokens, ...]`, in the raster order of `grid` (t, h, w).
-            noise: the noise level, from 1 down to 0. Generation needs it to leave dense attention.
+            noise: sigma, from 1 down to 0. Generation needs it to leave dense attention.
             text_mask: bool `[batch, text tokens]`, if the blocks attend jointly with text.
-            branch: what tells guidance branches apart under reuse, such as the text or a name.
+            branch: what tells CFG branches apart under reuse, such as the text or a name.
         """
         if len(grid) != 3 or x.ndim < 2 or math.prod(grid) != x.shape[1]:
             raise ValueError(f"x of shape {list(x.shape)} does not have the tokens of grid {grid}")

@@ -1,275 +1,257 @@
 """What each layer's attention does at a computed step, and with how many keys.
 
-A head's *size* is the squared error of sparse attention in one guidance branch, relative to its
-layer's output. It falls with a power of the share of keys. Every other error is a measured multiple
-of it. Each layer takes the action that begins its cheapest way through the next computed steps,
-where a way costs its time plus the price of its errors.
+Every option has a *cost*: its time plus the price of its squared error, both as multiples of the
+time of dense attention. An anchor costs more now and less later, so a dynamic program finds each
+layer's cheapest sequence of actions over the next computed steps. The layer takes the first action
+of that sequence, and the next step plans again.
+
+In the shapes below, `steps` counts those computed steps, of which the present one is the first.
 """
 
 import math
-from dataclasses import dataclass, replace
-from statistics import fmean
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foveate.ops.attention import DEFAULT_KEEP
 from foveate.policy import transfers
 from foveate.policy.budget import LEAST_KEEP
-from foveate.policy.plans import Action, Array, LayerPlan, Measurements, Setup, StepInfo, StepPlan
-from foveate.policy.training import obstacle
-
-TRIAL_KEEP = 0.15
-"""The share of keys at which sizes are stated, and at which dense layers try sparse attention."""
+from foveate.policy.costs import Costs
+from foveate.policy.layer_history import ERROR_DECAY, PROBE_KEEP, LayerHistory, relative
+from foveate.policy.plans import Action, LayerPlan, dense_layer
+from foveate.policy.reasons import Reason
+from foveate.policy.setup import CallRole, Setup, has_followers, leading_share
+from foveate.policy.shapes import Array
 
 HORIZON = 12
 """Computed steps that are looked ahead."""
 
-_FALL = 1.4  # the power of the share of keys with which a size falls
-_TRIALS_APART = 0.35  # in `noise.distance`
-_FIRST_DRIFT, _FIRST_FAR = 1.0, 3.0  # until they are measured
-_STORING = 0.02  # the time to store an anchor, over dense attention's
-_HUGE = 1e12
-_TOO_WRONG = "sparse attention would err too much"
+_PROBES_APART = 0.35  # in `sigmas.distance`; a dense layer tries sparse attention this often
+_ACTIONS = Action.DENSE, Action.SPARSE, Action.ANCHOR, Action.REUSE
 
 
-@dataclass(frozen=True)
-class Layers:
-    """The history of all layers. Positions are in `noise.distance`, and NaN where there is none.
+class Outlook(NamedTuple):
+    """The present step, and the computed ones after it.
 
     Attributes:
-        sizes: `[layers, heads]`, and `measured` the position of each layer's last measurement.
-        alone: the guided error of sparse attention, over the size.
-        shared: the same where the other branches take the first one's residual at that step.
-        rounding: the guided squared error that eight bits add, relative to the layer's output.
-        drift: what a residual adds to that for a unit of distance from its anchor.
-        anchored: the position of the anchor, and `keep` `[layers, heads]` its shares.
-        far: `[layers, far groups]`, each one's part of the output.
-        fetched: where each was last computed.
-        far_drift: the squared error of a stored part, over its square, a unit of distance later.
+        positions: `[steps]`, in `sigmas.distance`.
+        prices: `[steps]`, the cost of a squared error of 1 in one layer.
+        earlier_steps: how many computed steps this video has had.
+        calls: of the model in a step, as far as they are known.
+        smooth: the latents have moved little since the last step, so stored results may be used.
     """
 
-    sizes: Array
-    measured: Array
-    alone: Array
-    shared: Array
-    rounding: Array
-    drift: Array
-    anchored: Array
+    positions: Array
+    prices: Array
+    earlier_steps: int
+    calls: tuple[CallRole, ...]
+    smooth: bool
+
+
+class _Option(NamedTuple):
+    """The `cost` `[..., layers]` of an action, at its best `keep` ratios `[..., layers, heads]`."""
+
+    cost: Array
     keep: Array
-    far: Array
-    fetched: Array
-    far_drift: Array
-
-    @classmethod
-    def unknown(cls, layers: int, heads: int) -> "Layers":
-        def each(value: float, *shape: int) -> Array:
-            return np.full((layers, *shape), value, dtype=float)
-
-        first = each(_HUGE, heads), each(np.nan), each(1.0), each(0.0), each(_HUGE)
-        anchors = each(_FIRST_DRIFT), each(np.nan), each(1.0, heads)
-        return cls(*first, *anchors, each(0, 0), each(0, 0), each(_FIRST_FAR))
-
-    def squares(self, keep: Array) -> Array:
-        """`[..., layers]`: the sum of each layer's sizes at the shares `keep`."""
-        return (self.sizes * (keep / TRIAL_KEEP) ** -_FALL).sum(-1)
 
 
-def _shares(setup: Setup, sizes: Array, worth: Array) -> Array:
-    """`[..., layers, heads]`: the best shares, if a size of 1 costs `worth` times all keys."""
-    config = setup.config
-    if config.dispatch == "sparse":
-        return np.full((*worth.shape, setup.heads), config.keep or DEFAULT_KEEP)
-    least = np.full(sizes.shape, config.keep or LEAST_KEEP)
-    for row, learnt in zip(least, setup.learnt.budgets, strict=False):
-        if learnt and config.mass and config.selector == "learned":
-            np.maximum(row, learnt.keep, out=row)
-    if not setup.rules.uneven_heads:
-        sizes = np.full(sizes.shape, sizes.mean())
-    gain = _FALL * TRIAL_KEEP**_FALL * setup.heads * sizes * worth[..., None]
-    return (gain ** (1 / (1 + _FALL))).clip(least, 1)
-
-
-def plan_layers(
-    setup: Setup, known: Layers, step: StepInfo, at: Array, prices: Array
-) -> tuple[LayerPlan, ...]:
-    """`at` has the positions of the computed steps from this one on.
-
-    `prices` says for each how many times a layer's dense attention a squared error of 1 costs.
-    """
-    count = len(known.sizes)
-    if why := obstacle(setup.config, setup.costs):
-        plans = [LayerPlan(Action.DENSE, reason=why)] * count
+def plan_layers(setup: Setup, history: LayerHistory, outlook: Outlook) -> tuple[LayerPlan, ...]:
+    """Each layer's plan for the present step."""
+    outlook = outlook._replace(
+        positions=outlook.positions[:HORIZON], prices=outlook.prices[:HORIZON]
+    )
+    if reason := setup.sparse_obstacle:
+        plans = [dense_layer(reason)] * history.layers
     else:
-        plans = _choose(setup, known, step, at[:HORIZON], prices[:HORIZON])
+        plans = _cheapest_plans(setup, history, outlook)
+    position, price = outlook.positions[0], outlook.prices[0]
     for layer, plan in enumerate(plans):
-        if step.earlier:  # the first step shows what rounding does
-            plan = transfers.with_rounding(setup, plan, known.rounding[layer], prices[0])
-        if step.smooth and layer < setup.storage.layers and setup.storage.bands:
-            plan = transfers.with_far_groups(setup, known, layer, plan, at[0], prices[0])
+        if outlook.earlier_steps:  # the first step measures the error of INT8
+            plan = transfers.with_int8(setup, plan, history.int8_mse[layer], price)
+        if outlook.smooth and layer < setup.storage.layers and setup.storage.bands:
+            plan = transfers.with_far_groups(setup, history, layer, plan, position, price)
         plans[layer] = plan
     return tuple(plans)
 
 
-def _choose(
-    setup: Setup, known: Layers, step: StepInfo, at: Array, prices: Array
-) -> list[LayerPlan]:
-    costs, count, forced = setup.costs, len(at), setup.config.dispatch == "sparse"
-    if forced:  # the card's speed is not consulted
-        costs = costs._replace(select=0.03, fixed=0.03, per_key=0.9)
-    cached = np.arange(len(known.sizes)) < setup.storage.layers * setup.rules.anchors * step.smooth
-    anchoring = 1 / step.calls if setup.shares else 1.0  # of the calls at an anchor's step
-    shared = known.shared * setup.shares
+def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> Array:
+    """`[..., layers, heads]`: the keep ratios at which more keys cost as much as they save.
 
-    def time(keep: Array) -> Array:
-        return costs.fixed + costs.per_key * keep.mean(-1)
+    `price_in_keys` `[..., layers]` is the cost of a `head_mse` of 1, over the time for all keys.
+    """
+    config = setup.config
+    if config.dispatch == "sparse":
+        return np.full((*price_in_keys.shape, setup.heads), config.keep or DEFAULT_KEEP)
+    least = np.full(head_mse.shape, config.keep or LEAST_KEEP)
+    if config.mass and config.selector == "learned":
+        for row, learnt in zip(least, setup.learnt.budgets, strict=False):
+            np.maximum(row, learnt.keep if learnt else 0, out=row)
+    if not setup.rules.uneven_heads:
+        head_mse = np.full(head_mse.shape, head_mse.mean())
+    # The root is taken of each factor, since their product is a much larger array.
+    root, slope = 1 / (1 + ERROR_DECAY), ERROR_DECAY * PROBE_KEEP**ERROR_DECAY * setup.heads
+    return ((slope * head_mse) ** root * price_in_keys[..., None] ** root).clip(least, 1)
 
-    # Sparse attention alone, `[step, layer]`.
-    worth = prices[:, None] * known.alone
-    own_keep = _shares(setup, known.sizes, worth / costs.per_key)
-    alone = costs.select + time(own_keep) + worth * known.squares(own_keep)
-    dense = np.where(forced & ~cached, np.inf, 1.0)
-    if setup.storage.bands:  # it would fetch every far group
-        alone = np.where(cached, np.inf, alone)
 
-    def through(anchor: Array) -> Array:
-        """`[..., last step, layer]`: the price of a size of 1, in steps that use this anchor."""
-        stale = shared + known.drift * (anchor[..., None, :] - at[:, None])
-        used = anchor[..., None, :] >= at[:, None]
-        return (prices[:, None] * stale * used).cumsum(-2)
+def _sparse_option(setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook) -> _Option:
+    """Sparse attention with no anchor. Its cost is `[steps, layers]`."""
+    price = outlook.prices[:, None] * history.cfg_gain
+    keep = _best_keep_ratios(setup, history.head_mse, price / costs.per_key)
+    return _Option(costs.sparse(keep.mean(-1)) + price * history.mse_at(keep), keep)
 
-    # A new anchor, `[its step, the last step that it serves, layer]`.
-    worth = through(at[:, None] + np.zeros(len(cached)))
-    served = (np.arange(count) - np.arange(count)[:, None] + 1).clip(1)[..., None]
-    new_keep = _shares(setup, known.sizes, worth / (served * costs.per_key))
+
+def _anchor_gain(setup: Setup, history: LayerHistory, age: Array) -> Array:
+    """The squared error over `head_mse`, in a step that uses an anchor of this `age`."""
+    return history.shared_cfg_gain * setup.share_across_cfg + history.drift * age
+
+
+def _price_of_reuse(
+    setup: Setup, history: LayerHistory, outlook: Outlook, anchored_at: Array
+) -> Array:
+    """`[..., last step, layers]`: the cost of a `head_mse` of 1, summed over the steps served.
+
+    The anchors are at the positions `anchored_at` `[..., layers]`.
+    """
+    age = anchored_at[..., None, :] - outlook.positions[:, None]
+    return (outlook.prices[:, None] * _anchor_gain(setup, history, age) * (age >= 0)).cumsum(-2)
+
+
+def _new_anchor_option(
+    setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook
+) -> _Option:
+    """An anchor and its reuse. The cost is `[its step, the last step that it serves, layers]`."""
+    steps = np.arange(len(outlook.positions))
+    served = (steps - steps[:, None] + 1).clip(1)[..., None]
+    anchored_at = outlook.positions[:, None] + np.zeros(history.layers)
+    price = _price_of_reuse(setup, history, outlook, anchored_at)
+    keep = _best_keep_ratios(setup, history.head_mse, price / (served * costs.per_key))
+    anchoring = costs.anchoring * (leading_share(outlook.calls) if setup.share_across_cfg else 1)
     fetching = setup.far_cost * setup.storage.far / 2
-    anchor = anchoring * (1 + costs.select + _STORING) + fetching + served * time(new_keep)
-    anchor = np.where(cached, anchor + worth * known.squares(new_keep), np.inf)
+    time = anchoring + fetching + served * costs.attending(keep.mean(-1))
+    return _Option(time + price * history.mse_at(keep), keep)
 
-    rest = np.zeros((count + 1, len(cached)))
-    for k in reversed(range(count)):
-        plain = np.minimum(dense, alone[k]) + rest[k + 1]
-        rest[k] = np.minimum(plain, (anchor[k, k:] + rest[k + 1 :]).min(0))
 
-    # The present anchor, `[the last step that it serves, layer]`.
-    old = served[0] * time(known.keep) + through(known.anchored) * known.squares(known.keep)
-    old = np.where(cached & ~np.isnan(known.anchored), old + rest[1:], np.inf)
-    new = anchor[0] + rest[1:]
-    totals = np.stack([dense + rest[1], alone[0] + rest[1], new.min(0), old.min(0)])
+def _stored_anchor_cost(
+    setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook
+) -> Array:
+    """`[the last step that it serves, layers]`: reusing the stored anchor from now on."""
+    served = np.arange(1, len(outlook.positions) + 1)[:, None]
+    time = served * costs.attending(history.anchor_keep.mean(-1))
+    price = _price_of_reuse(setup, history, outlook, history.anchored_at)
+    cost = time + price * history.mse_at(history.anchor_keep)
+    return np.where(np.isnan(history.anchored_at), np.inf, cost)
 
-    plans, hopes = [], setup.stores and not setup.trusted
-    for layer, choice in enumerate(totals.argmin(0).tolist()):
-        # The first step's trials are lent in the hope of room for that.
-        lends = setup.shares and layer < setup.storage.layers + setup.storage.lending
-        lends = lends or (hopes and step.earlier == 0 and setup.rules.sharing)
-        misled = step.earlier == 1 and step.calls > 1 and hopes and not (lends or forced)
-        unknown = misled or np.isnan(known.measured[layer])
-        if unknown and setup.hurries:
-            plans.append(LayerPlan(Action.DENSE, trial=True, price=float(prices[0])))
-        elif unknown or choice == 0:
-            due = unknown or known.measured[layer] - at[0] > _TRIALS_APART
-            why = "first steps" if unknown else _TOO_WRONG
-            trial = bool(due) and (count > 1 or setup.records) and not setup.trusted
-            plans.append(LayerPlan(Action.DENSE, reason=why, trial=trial, lends=lends))
+
+def _cost_to_finish(without_anchor: Array, with_anchor: Array) -> Array:
+    """`[steps + 1, layers]`: the least cost from each step on, with no anchor stored before it.
+
+    The arguments are `[steps, layers]` and, as in `_new_anchor_option`, `[steps, steps, layers]`.
+    """
+    steps, layers = without_anchor.shape
+    rest = np.zeros((steps + 1, layers))
+    for step in reversed(range(steps)):
+        anchored = (with_anchor[step, step:] + rest[step + 1 :]).min(0)
+        rest[step] = np.minimum(without_anchor[step] + rest[step + 1], anchored)
+    return rest
+
+
+def _cheapest_actions(
+    setup: Setup, history: LayerHistory, outlook: Outlook
+) -> tuple[NDArray[np.intp], Array]:
+    """Each layer's index into `_ACTIONS`, and the keep ratios `[actions, layers, heads]`."""
+    costs, forced, layers = (
+        setup.costs,
+        setup.config.dispatch == "sparse",
+        np.arange(history.layers),
+    )
+    if forced:  # the GPU's speed is not consulted
+        costs = costs._replace(select=0.03, fixed=0.03, per_key=0.9)
+    may_anchor = (layers < setup.storage.layers) & (setup.rules.anchors and outlook.smooth)
+
+    dense = np.where(forced & ~may_anchor, np.inf, costs.dense)
+    sparse, sparse_keep = _sparse_option(setup, costs, history, outlook)
+    if setup.storage.bands:  # sparse attention with no anchor would fetch every far group
+        sparse = np.where(may_anchor, np.inf, sparse)
+    new_anchor, anchor_keep = _new_anchor_option(setup, costs, history, outlook)
+    new_anchor = np.where(may_anchor, new_anchor, np.inf)
+    stored = np.where(may_anchor, _stored_anchor_cost(setup, costs, history, outlook), np.inf)
+
+    later = _cost_to_finish(np.minimum(dense, sparse), new_anchor)[1:]
+    anchor_now = new_anchor[0] + later
+    totals = dense + later[0], sparse[0] + later[0], anchor_now.min(0), (stored + later).min(0)
+    anchor_keep = anchor_keep[0, anchor_now.argmin(0), layers]
+    keep = np.ones_like(anchor_keep), sparse_keep[0], anchor_keep, history.anchor_keep
+    return np.stack(totals).argmin(0), np.stack(keep)
+
+
+def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> list[LayerPlan]:
+    choices, keep = _cheapest_actions(setup, history, outlook)
+    position, price = outlook.positions[0], float(outlook.prices[0])
+    ages = np.zeros(history.layers), history.anchored_at - position
+    gains = ages[0], history.cfg_gain, *(_anchor_gain(setup, history, age) for age in ages)
+    errors = np.sqrt(np.stack(gains) * history.mse_at(keep))
+
+    # The first step's probes share their selection, on the assumption that a cache will allow it.
+    may_get_cache = setup.cache_obstacle is None and not setup.trusts_prior
+    probes_share = may_get_cache and outlook.earlier_steps == 0 and setup.rules.sharing
+    probes_shared = may_get_cache and outlook.earlier_steps == 1 and has_followers(outlook.calls)
+    sharing_layers = setup.storage.layers + setup.storage.selection_layers
+    may_probe = (len(outlook.positions) > 1 or setup.records) and not setup.trusts_prior
+
+    plans = []
+    for layer, choice in enumerate(choices.tolist()):
+        shares = probes_share or (setup.share_across_cfg and layer < sharing_layers)
+        needs_reprobe = probes_shared and not shares and setup.config.dispatch != "sparse"
+        unmeasured = needs_reprobe or bool(np.isnan(history.measured_at[layer]))
+        action = _ACTIONS[choice]
+        if unmeasured and setup.probe_before_first_step:
+            plan = LayerPlan(Action.PROBE_THEN_DECIDE, probes_sparse=True, price=price)
+        elif unmeasured or action == Action.DENSE:
+            probe_due = unmeasured or bool(history.measured_at[layer] - position > _PROBES_APART)
+            plan = LayerPlan(
+                Action.DENSE,
+                reason=Reason.TOO_FEW_STEPS if unmeasured else Reason.TOO_INACCURATE,
+                probes_sparse=probe_due and may_probe,
+                shares_selection=shares,
+            )
         else:
-            age = known.anchored[layer] - at[0]
-            action, keep, multiple = (
-                (Action.SPARSE, own_keep[0], known.alone[layer]),
-                (Action.ANCHOR, new_keep[0, new[:, layer].argmin()], shared[layer]),
-                (Action.REUSE, known.keep, shared[layer] + known.drift[layer] * age),
-            )[choice - 1]
-            error = float(multiple * known.squares(keep)[layer]) ** 0.5
-            plan = LayerPlan(action, tuple(keep[layer].tolist()), "anchors", error, lends=lends)
-            plans.append(_with_int8(setup, plan, known.rounding[layer], prices[0]))
+            plan = LayerPlan(
+                action,
+                tuple(keep[choice, layer].tolist()),
+                Reason.ANCHOR if action == Action.ANCHOR else None,
+                float(errors[choice, layer]),
+                shares_selection=shares,
+            )
+            plan = _with_int8(setup, plan, history.int8_mse[layer], price)
+        plans.append(plan)
     return plans
 
 
-def _with_int8(setup: Setup, plan: LayerPlan, rounding: float, price: float) -> LayerPlan:
-    """`plan` in eight bits, if they save more than they err. An anchor would store their error."""
-    saved = setup.costs.saved_by_int8(fmean(plan.keep))
-    if not setup.int8 or plan.action == Action.ANCHOR or saved <= price * rounding:
+def _with_int8(setup: Setup, plan: LayerPlan, int8_mse: float, price: float) -> LayerPlan:
+    """`plan` in INT8, if that saves more than it errs. An anchor would store that error."""
+    if not setup.int8 or plan.action == Action.ANCHOR:
         return plan
-    return replace(plan, int8=True, error=math.hypot(plan.error or 0, rounding**0.5))
+    if setup.costs.saved_by_int8(plan.mean_keep) <= price * int8_mse:
+        return plan
+    return replace(plan, int8=True, error=math.hypot(plan.error or 0, int8_mse**0.5))
 
 
-def settled(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
-    """The plan of a layer that has a `price`, once its trial has run.
+def decide_layer(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
+    """The plan of a `PROBE_THEN_DECIDE` layer, once its probe has run.
 
-    `squares` `[2 or 3, heads]` are of the exact output, of the error, and of what eight bits add.
+    `squares` `[videos, 2 or 3, heads]` has the squared norms of the exact output, of the error of
+    sparse attention and, if it was tried, of what INT8 adds. The worst video decides.
     """
-    costs, price, relative = setup.costs, plan.price or 0.0, _relative(squares, squares[0].sum())
-    keep = _shares(setup, relative[1:2], np.array([price / costs.per_key]))[0]
-    square = float(relative[1] @ (keep / TRIAL_KEEP) ** -_FALL)
-    # The trial has already ordered the keys.
-    time = costs.select - costs.ordering * setup.by_content + costs.per_key * keep.mean()
-    if costs.fixed + time + price * square >= 1:
-        return LayerPlan(Action.DENSE, reason=_TOO_WRONG, trial=True)
-    sparse = LayerPlan(Action.SPARSE, tuple(keep.tolist()), error=square**0.5, trial=True)
-    return _with_int8(setup, sparse, float(relative[2:].sum()), price)
-
-
-def guided_errors(plan: StepPlan, found: Measurements) -> Array:
-    """`[layers]`: the relative error that each layer made in a step, as guidance magnifies it."""
-    squares = np.einsum("lhab,a,b->l", found.errors, found.guidance, found.guidance)
-    erred = [layer.error is not None for layer in plan.layers]
-    return np.sqrt(_relative(squares, found.norms) * erred)
-
-
-def _relative(squares: Array, norms: Array) -> Array:
-    with np.errstate(all="ignore"):
-        ratios = np.where(squares == 0, 0, squares / norms)
-    return np.nan_to_num(ratios, nan=_HUGE).clip(0, _HUGE)
-
-
-def learn(known: Layers, plan: StepPlan, found: Measurements, calls: int, at: float) -> Layers:
-    """The history after a step at the position `at`, which had `calls` of the model."""
-    new = replace(known, **{name: value.copy() for name, value in vars(known).items()})
-    if (groups := found.far.shape[1]) != known.far.shape[1]:
-        blank = np.full((len(known.sizes), groups), np.nan)
-        new = replace(new, far=blank, fetched=blank.copy())
-    errors = _relative(np.abs(found.errors), found.norms[:, None, None, None])
-    errors *= np.sign(np.nan_to_num(found.errors, nan=1))
-    by_call = found.guidance.reshape(calls, -1)
-    borrowing = np.concatenate([by_call[:1] - by_call.sum(0), by_call[1:]]).ravel()
-    guided, borrowed = (
-        np.einsum("lhab,a,b->l", errors, w, w).clip(0) for w in (found.guidance, borrowing)
-    )
-    residuals = _relative(found.residuals, found.norms[:, None])
-    # Each branch is rounded on its own, so guidance magnifies all of that error.
-    rounding = found.rounding * (found.guidance @ found.guidance)
-    np.copyto(new.rounding, rounding.clip(1 / _HUGE, _HUGE), where=~np.isnan(rounding))
-    far = np.sqrt(np.nan_to_num(found.far, nan=1))
-
-    for layer, done in enumerate(plan.layers):
-        keep = np.array(done.keep or [TRIAL_KEEP])
-        if found.probed[layer] and (done.trial or done.action in (Action.SPARSE, Action.ANCHOR)):
-            squares = residuals[layer] if done.action == Action.ANCHOR else errors[layer, :, 0, 0]
-            new.sizes[layer], new.measured[layer] = squares * (keep / TRIAL_KEEP) ** _FALL, at
-            total = max(float(squares.sum()), 1 / _HUGE)
-            if done.trial:
-                new.alone[layer] = guided[layer] / total
-                new.shared[layer] = borrowed[layer] / total
-            else:
-                multiples = new.alone if done.action == Action.SPARSE else new.shared
-                multiples[layer] = guided[layer] / total
-        if done.action == Action.REUSE or done.stale:
-            _correct(new, layer, done, float(guided[layer]))
-        if done.action == Action.ANCHOR and found.probed[layer]:
-            new.anchored[layer], new.keep[layer] = at, keep
-        elif done.action != Action.REUSE:
-            new.anchored[layer] = np.nan
-        fresh = np.ones(groups, dtype=bool)
-        fresh[[offset - 1 for band in done.stale for offset in band]] = False
-        stores = layer < plan.storage.layers and done.action != Action.SPARSE
-        new.fetched[layer, fresh] = at if stores else np.nan
-        new.far[layer, fresh] = far[layer, fresh]
-    return new
-
-
-def _correct(new: Layers, layer: int, done: LayerPlan, square: float) -> None:
-    """Scale the drifts that predicted `done.error`, so that they would have given `square`."""
-    reuses = done.action == Action.REUSE
-    steady = reuses * done.lends * new.shared[layer] * new.squares(new.keep)[layer]
-    if (predicted := (done.error or 0) ** 2 - steady) > 1 / _HUGE:
-        ratio = max(max(square - steady, square / 10) / predicted, 0.25)
-        for drifts, used in ((new.drift, reuses), (new.far_drift, bool(done.stale))):
-            drifts[layer] = np.clip(drifts[layer] * ratio**used, 1e-3, _HUGE)
+    by_video = relative(squares, squares[:, :1].sum(2, keepdims=True))
+    _, head_mse, *int8_mse = by_video[by_video[:, 1].sum(1).argmax()]
+    costs = setup.costs
+    keep = _best_keep_ratios(setup, head_mse[None], np.array([plan.price / costs.per_key]))[0]
+    mse = float(head_mse @ (keep / PROBE_KEEP) ** -ERROR_DECAY)
+    # The probe has already ordered the keys.
+    time = costs.sparse(float(keep.mean())) - costs.ordering * setup.by_content
+    if time + plan.price * mse >= costs.dense:
+        return LayerPlan(Action.DENSE, reason=Reason.TOO_INACCURATE, probes_sparse=True)
+    sparse = LayerPlan(Action.SPARSE, tuple(keep.tolist()), error=mse**0.5, probes_sparse=True)
+    return _with_int8(setup, sparse, float(np.sum(int8_mse)), plan.price)

@@ -1,4 +1,4 @@
-"""From measured errors to a share of keys for each head. Pure functions."""
+"""From measured errors to a keep ratio for each head. Pure functions."""
 
 import bisect
 import math
@@ -9,22 +9,22 @@ LEAST_KEEP = 0.05
 _RUNG = 1.5
 
 Table = Sequence[Sequence[float]]
-"""A row for each share of keys, and a column for each head."""
+"""A row for each keep ratio, and a column for each head."""
 
 
 class Budget(NamedTuple):
-    """Each head's share of keys, and the block's relative error with them if that is known."""
+    """Each head's keep ratio, and the block's relative error with them if that is known."""
 
     keep: tuple[float, ...]
     error: float | None
 
 
 def ladder(least: float) -> tuple[float, ...]:
-    """The shares of keys that a head may take: `least`, and then steps upward."""
-    shares = [least]
-    while (share := max(shares[-1] * _RUNG, LEAST_KEEP)) < 0.9:
-        shares.append(share)
-    return tuple(shares)
+    """The keep ratios that a head may take: `least`, and then steps upward."""
+    keep_ratios = [least]
+    while (ratio := max(keep_ratios[-1] * _RUNG, LEAST_KEEP)) < 0.9:
+        keep_ratios.append(ratio)
+    return tuple(keep_ratios)
 
 
 def between(xs: Sequence[float], ys: Sequence[float], x: float) -> float:
@@ -36,35 +36,39 @@ def between(xs: Sequence[float], ys: Sequence[float], x: float) -> float:
     return ys[after - 1] + part * (ys[after] - ys[after - 1])
 
 
-def resample(shares: Sequence[float], errors: Table, wanted: Sequence[float]) -> Table:
-    """`errors`, measured at `shares`, at the `wanted` ones."""
+def resample(keep_ratios: Sequence[float], errors: Table, wanted: Sequence[float]) -> Table:
+    """`errors`, measured at `keep_ratios`, at the `wanted` ones."""
     heads = [[*column, 0.0] for column in zip(*errors, strict=True)]
-    return [[between([*shares, 1.0], head, share) for head in heads] for share in wanted]
+    return [[between([*keep_ratios, 1.0], head, ratio) for head in heads] for ratio in wanted]
 
 
-def _climb(shares: Sequence[float], errors: Table) -> Iterator[tuple[list[float], float]]:
-    """Each head's share and the total error, a rung at a time, until every key is kept.
+def _climb(keep_ratios: Sequence[float], errors: Table) -> Iterator[tuple[list[float], float]]:
+    """Each head's keep ratio and the total error, a rung at a time, until every key is kept.
 
     Heads start on the lowest rung, and each move up removes the most error for its keys.
     """
     heads = range(len(errors[0]))
-    shares, errors = [*shares, 1.0], [*errors, [0.0] * len(heads)]
+    keep_ratios, errors = [*keep_ratios, 1.0], [*errors, [0.0] * len(heads)]
     rungs = [0] * len(heads)
 
     def best_move(head: int) -> tuple[float, int, int]:
         now = rungs[head]
         moves = (
-            ((errors[now][head] - errors[to][head]) / (shares[to] - shares[now]), head, to)
-            for to in range(now + 1, len(shares))
+            (
+                (errors[now][head] - errors[to][head]) / (keep_ratios[to] - keep_ratios[now]),
+                head,
+                to,
+            )
+            for to in range(now + 1, len(keep_ratios))
         )
         return max(moves, default=(-math.inf, head, now))
 
     def position() -> tuple[list[float], float]:
-        return [shares[r] for r in rungs], sum(errors[r][head] for head, r in enumerate(rungs))
+        return [keep_ratios[r] for r in rungs], sum(errors[r][head] for head, r in enumerate(rungs))
 
     yield position()
     moves = [best_move(head) for head in heads]
-    while min(rungs) < len(shares) - 1:
+    while min(rungs) < len(keep_ratios) - 1:
         _, head, to = max(moves)
         # The best move may skip rungs, and one of those may already be enough.
         while rungs[head] < to:
@@ -73,23 +77,23 @@ def _climb(shares: Sequence[float], errors: Table) -> Iterator[tuple[list[float]
         moves[head] = best_move(head)
 
 
-def allot(shares: Sequence[float], squares: Table, tolerance: float) -> Budget:
+def allot(keep_ratios: Sequence[float], squares: Table, tolerance: float) -> Budget:
     """Few keys that hold the block's relative error within `tolerance`.
 
-    `squares` is what `probe` measured at `shares`. Above the ladder a head keeps every key.
+    `squares` is what `probe` measured at `keep_ratios`. Above the ladder a head keeps every key.
     """
     norms, *errors = squares
     if not all(math.isfinite(square) for row in squares for square in row):
         return Budget((1.0,) * len(norms), 0.0)
     norm = sum(norms)
-    keep, total = next(at for at in _climb(shares, errors) if at[1] <= tolerance**2 * norm)
+    keep, total = next(at for at in _climb(keep_ratios, errors) if at[1] <= tolerance**2 * norm)
     return Budget(tuple(keep), math.sqrt(total / norm) if norm else 0.0)
 
 
-def divide(shares: Sequence[float], squares: Table, mean: float) -> Budget:
-    """Shares of keys whose mean is `mean`, and that err little. `shares` start below `mean`."""
+def divide(keep_ratios: Sequence[float], squares: Table, mean: float) -> Budget:
+    """Keep ratios whose mean is `mean`, and that err little. `keep_ratios` start below `mean`."""
     norms, *errors = squares
-    climb, wanted = _climb(shares, errors), mean * len(norms)
+    climb, wanted = _climb(keep_ratios, errors), mean * len(norms)
     below, low = next(climb)
     above, high = below, low
     while sum(above) < wanted:

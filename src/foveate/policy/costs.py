@@ -1,25 +1,29 @@
-"""What each way of attending costs, from sizes alone, so that no plan depends on a timing.
+"""The cost model: what each way of attending takes, for the policy, the layouts and the report.
 
-The constants are those of `foveate bench` on an H100 and an H200.
+Costs follow from sizes alone, so that no plan depends on a timing. The constants are those of
+`foveate bench` on an H100 and an H200, and each backend gives its own.
 """
 
-import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from foveate.kernels import CENTRES, CUBE, GROUP, SAMPLE
-from foveate.ops.backends import HOPPER, AttentionBackend
+from foveate.ops.backends import HOPPER
+from foveate.policy.plans import Action, LayerPlan
+from foveate.policy.reasons import Reason
+from foveate.policy.shapes import Array, CallShape, Device
 
 SHORTEST = 4096
 """Tokens below which `dispatch="auto"` leaves a model exact."""
 
-_GAIN = 0.9  # sparse attention must be this much faster to be worth its error
-_SELECTION_MEMORY = 0.25  # of the card
+_WORTHWHILE = 0.9  # sparse attention must take less than this share of dense attention's time
+_SELECTION_MEMORY = 0.25  # the most that a selection may take of the GPU's memory
 _LINEAR = 1.5  # a layer's other work, with its norms, over its products at attention's speed
-_LAUNCH_SECONDS = 1.2e-3, 2.7e-3  # the host's, for a checked sparse call: plain, and repaired
+_STORING = 0.02  # the time to store an anchor, over dense attention's
+_LAUNCH_SECONDS = 1.2e-3, 2.7e-3  # CPU time to launch a sparse call: plain, and with the repair
 _CLUSTERING = 112  # products of a query in `centres`, as a count of keys attended
 
-# The time of a dense backend whose name has this word, over that of PyTorch's best: on Hopper, and
-# on other cards. FlashAttention-2's is measured, and the others are their authors' figures.
+# The time of a dense kernel whose name has this word, over that of PyTorch's best: on Hopper, and
+# on other GPUs. FlashAttention-2's is measured, and the others are their authors' figures.
 _DENSE_TIMES = {
     "sage": (0.74, 0.5),
     "flash_3": (1.0, 1.0),
@@ -28,34 +32,11 @@ _DENSE_TIMES = {
     "flash": (1.57, 1.0),
 }
 
-
-class Shape(NamedTuple):
-    """A model and its input. `parameters` counts those of one layer."""
-
-    layers: int
-    heads: int
-    head_dim: int
-    parameters: float
-    batch: int
-    tokens: int
-    text: int
-    itemsize: int
-
-    def selection_bytes(self, heads: int, queries: int) -> int:
-        groups, cubes = math.ceil(queries / GROUP), math.ceil(self.tokens / GROUP)
-        return self.batch * heads * groups * cubes * GROUP // 8
-
-
-class Device(NamedTuple):
-    """`flops` is what its dense attention sustains. It and `memory` are None on a CPU."""
-
-    backend: AttentionBackend
-    flops: float | None = None
-    memory: float | None = None
+_Keep = TypeVar("_Keep", float, Array)
 
 
 class Costs(NamedTuple):
-    """Times for one layer, as multiples of its dense attention's by the user's backend.
+    """Times for one layer. `estimate` gives them as multiples of `dense`.
 
     Attributes:
         other: everything outside self-attention.
@@ -65,66 +46,102 @@ class Costs(NamedTuple):
         ordering: finding the keys' order by content.
         moving: one pass that reads and writes k and v.
         repairing: fitting the error on exact queries, and taking it off.
-        int8_saving: the share of `per_key` that eight bits save.
+        int8_saving: the share of `per_key` that INT8 saves.
+        dense: dense attention by the user's kernel.
     """
 
     other: float
     select: float
     fixed: float
     per_key: float
-    obstacle: str | None = None
+    obstacle: Reason | None = None
     ordering: float = 0.0
     moving: float = 0.0
     repairing: float = 0.0
     int8_saving: float = 0.0
+    dense: float = 1.0
 
     def including(self, by_content: bool, repairs: bool) -> "Costs":
         """With the keys in their order by content, and with the output repaired."""
         fixed = self.fixed + by_content * self.moving + repairs * self.repairing
         return self._replace(select=self.select + by_content * self.ordering, fixed=fixed)
 
+    def attending(self, keep: _Keep) -> _Keep:
+        """Sparse attention over keys that are already selected."""
+        return self.fixed + self.per_key * keep
+
+    def sparse(self, keep: _Keep) -> _Keep:
+        """Selection, and sparse attention over those keys."""
+        return self.select + self.attending(keep)
+
+    @property
+    def anchoring(self) -> float:
+        """What an anchor takes besides `attending`."""
+        return self.dense + self.select + _STORING
+
     def saved_by_int8(self, keep: float) -> float:
         return self.int8_saving * self.per_key * sparse_work(keep) - self.moving
 
+    def of_plan(self, plan: LayerPlan) -> float:
+        """The attention of a layer that has run by `plan`."""
+        if plan.action == Action.DENSE:
+            return self.dense
+        before = {Action.SPARSE: self.select, Action.ANCHOR: self.anchoring}.get(plan.action, 0.0)
+        saved = self.saved_by_int8(plan.mean_keep) if plan.int8 else 0.0
+        return before + self.attending(plan.mean_keep) - saved
+
     @property
     def break_even(self) -> float:
-        """The mean share of keys past which dense attention is the better choice."""
-        return (_GAIN - self.select - self.fixed) / self.per_key
+        """The mean keep ratio past which dense attention is the better choice."""
+        return (_WORTHWHILE * self.dense - self.sparse(0.0)) / self.per_key
 
 
-def estimate(shape: Shape, device: Device, ranks: int = 1, dense_backend: str = "") -> Costs:
-    """For a pass that `ranks` share, whose dense attention is by the backend of this name."""
-    tokens = shape.tokens
-    dense = 4 * shape.batch * tokens**2 * shape.heads * shape.head_dim
-    other = _LINEAR * 2 * shape.batch * tokens * shape.parameters / dense
+def overheads(tokens: int) -> tuple[float, float]:
+    """`select` and `fixed` on a GPU. Passes over q, k and v weigh less as the sequence grows."""
+    return 0.02 + 900 / tokens, 0.02 + 1000 / tokens
+
+
+def estimate(
+    shape: CallShape, device: Device, ranks: int = 1, dense_kernel: str = "", trains: bool = False
+) -> Costs:
+    """For a pass that `ranks` share, whose dense attention is by the kernel of this name."""
+    tokens, kernels = shape.tokens, device.backend.costs(shape.head_dim)
+    other = _LINEAR * 2 * shape.batch * tokens * shape.parameters / shape.dense_flops
     select, fixed, ordering, moving, repairing = 0.025, 0.025, 0.01, 0.005, 0.01
     if device.flops is not None:
-        # Passes over q, k and v weigh less as the sequence grows. A host that launches more slowly
-        # than the card works sets the pace.
-        plain, repaired = (
-            max(0, s * device.flops * ranks / dense - other) for s in _LAUNCH_SECONDS
+        # In a small layer, kernel launches on the CPU are the bottleneck, and the GPU idles.
+        idle, idle_with_repair = (
+            max(0, seconds * device.flops * ranks / shape.dense_flops - other)
+            for seconds in _LAUNCH_SECONDS
         )
-        select, fixed = 0.02 + 900 / tokens, 0.02 + 1000 / tokens + plain
-        ordering, moving, repairing = 750 / tokens, 300 / tokens, 1500 / tokens + repaired - plain
-    times = (each for word, each in _DENSE_TIMES.items() if word in dense_backend)
-    unit = next(times, (1.0, 1.0))[device.backend is not HOPPER]
+        select, fixed = overheads(tokens)
+        fixed += idle
+        ordering, moving = 750 / tokens, 300 / tokens
+        repairing = 1500 / tokens + idle_with_repair - idle
+    known = (times for word, times in _DENSE_TIMES.items() if word in dense_kernel)
+    unit = next(known, (1.0, 1.0))[device.backend is not HOPPER]
     costs = Costs(
         other / unit,
         select / unit,
         fixed / unit,
-        device.backend.costs(shape.head_dim).per_key / unit,
+        kernels.per_key / unit,
         ordering=ordering / unit,
         moving=moving / unit,
         repairing=repairing / unit,
-        int8_saving=device.backend.costs(shape.head_dim).int8_saving,
+        int8_saving=kernels.int8_saving,
     )
     selection = shape.selection_bytes(shape.heads, tokens) / ranks
-    if tokens < SHORTEST or costs.break_even <= 0:
-        return costs._replace(obstacle=f"sequence too short to gain ({tokens} tokens)")
-    if device.memory is not None and selection > _SELECTION_MEMORY * device.memory:
-        return costs._replace(obstacle="the selection needs too much memory")
+    if trains and not device.backend.has_backward:
+        return costs._replace(obstacle=Reason.NO_BACKWARD)
+    if tokens < SHORTEST:
+        return costs._replace(obstacle=Reason.SEQUENCE_TOO_SHORT)
     if device.flops is not None and not device.backend.is_fast_on_gpu:
-        return costs._replace(obstacle="no sparse kernel runs on this card at this precision")
+        return costs._replace(obstacle=Reason.NO_KERNEL)
+    if costs.break_even <= 0:
+        slower = Reason.DENSE_KERNEL_FASTER if unit < 1 else Reason.SEQUENCE_TOO_SHORT
+        return costs._replace(obstacle=slower)
+    if device.memory is not None and selection > _SELECTION_MEMORY * device.memory:
+        return costs._replace(obstacle=Reason.SELECTION_TOO_LARGE)
     return costs
 
 

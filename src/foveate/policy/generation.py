@@ -4,33 +4,74 @@ Errors are counted as they reach the final latents, where their squares add up. 
 the budget, and with it a *price*: the squared error that the time of a whole dense video is worth.
 Every choice minimises time plus error at that price. A request that has spent more than its share
 of the budget so far lowers the price.
+
+A step is planned in two parts. `plan_forecast` decides whether the model runs, and for a step that
+is computed `plan_attention` decides what its layers do.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from foveate.ops.order import STRETCHES
-from foveate.policy import attention
-from foveate.policy.attention import Layers
-from foveate.policy.config import error_budget
-from foveate.policy.forecasts import Forecasts
-from foveate.policy.noise import distance, weight
-from foveate.policy.plans import Array, Measurements, Setup, StepInfo, StepPlan
-from foveate.policy.priors import Prior
-from foveate.policy.training import obstacle
-
-FEW_STEPS = 10
-"""The most for which a request without guidance `hurries`."""
+from foveate.policy import attention, training
+from foveate.policy.config import Config, error_budget
+from foveate.policy.forecasts import OUTPUTS, Forecasts
+from foveate.policy.layer_history import LayerHistory
+from foveate.policy.plans import StepPlan
+from foveate.policy.reasons import Reason
+from foveate.policy.setup import CallRole, Rules, Setup
+from foveate.policy.shapes import Array
+from foveate.policy.sigmas import Schedule, distance, weight
 
 # These were fitted on small trained models. None depends on a count of steps.
 _PRICE, _PRICE_POWER = 0.06, 2.5  # at a tolerance of 0.14, and how it grows with the tolerance
 _ATTENTION_GAIN = 0.8  # the error of the model's output, over the mean one of its attention
 _REPAIRED = 0.65  # what the repair leaves of that gain, since random errors partly cancel
-_ALIKE = 6.4  # the distance over which attention errs alike, so that its errors add up unsquared
+_CORRELATED = 6.4  # the distance over which attention errs alike, so that its errors add unsquared
 _USUAL_ATTENTION = 0.4  # its time in a computed step, where it may be sparse
-_NEGLIGIBLE = 1e-7  # a size
+
+
+class StepInfo(NamedTuple):
+    """A denoising step, as the host knows it.
+
+    Attributes:
+        earlier: how many steps came before it in its schedule.
+        sigmas: its own, and those of all later steps, whichever sampler will take them.
+    """
+
+    earlier: int
+    sigmas: tuple[float, ...]
+    schedule: Schedule
+
+    @property
+    def sigma(self) -> float:
+        return self.sigmas[0]
+
+    @property
+    def steps(self) -> int:
+        """From noise to the video."""
+        return self.earlier + len(self.sigmas)
+
+    @property
+    def own_sigmas(self) -> tuple[float, ...]:
+        """Those of the steps that this sampler will take."""
+        return self.sigma, *(x for x in self.sigmas[1:] if x > self.schedule.final_sigma)
+
+
+class Evidence(NamedTuple):
+    """What has been seen of a video's steps.
+
+    Attributes:
+        earlier_steps: how many it has had with the same model and conditions.
+        followed_steps: for how many in a row its latents have followed the predictions.
+        is_pure: the model only reads its arguments, and returns only tensors.
+    """
+
+    earlier_steps: int
+    followed_steps: int
+    is_pure: bool
 
 
 class Spent(NamedTuple):
@@ -46,127 +87,172 @@ class Spent(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """What the policy knows of one trajectory.
+    """What the policy knows of one video's forecasts and of its budget.
 
     Attributes:
-        start: the noise level of its first step.
+        start: the sigma of its first step.
         predicted: the error that was expected of the steps that have been measured.
         spent: what they were measured to have.
     """
 
-    stretch: float
-    layers: Layers
     start: float
     forecasts: Forecasts = field(default_factory=Forecasts)
     predicted: Spent = field(default_factory=Spent)
     spent: Spent = field(default_factory=Spent)
 
-    @classmethod
-    def begin(cls, setup: Setup, level: float) -> "History":
-        layers = Layers.unknown(len(setup.learnt.budgets), setup.heads)
-        if setup.prior is None or not setup.trusted:
-            return cls(setup.learnt.stretch, layers, level)
-        row, measured = setup.prior.at(level), distance(np.full(len(layers.sizes), level))
-        known = replace(layers, sizes=row.sizes, alone=row.alone, shared=row.shared)
-        return cls(row.stretch, replace(known, rounding=row.rounding, measured=measured), level)
+
+class ForecastPlan(NamedTuple):
+    """Whether a step is computed, and what the sampler is given.
+
+    Attributes:
+        reason: why the step is computed, or None if it is forecast.
+        correction: weights on the stored outputs, whose sum is added to each prediction of the
+            step to make up for earlier forecasts. It is empty if there is nothing to make up for.
+        computed_sigmas: those of the computed steps from this one on.
+        spans: for each of those, the `sigmas.distance` over which its output acts.
+        price: the squared error that it is worth to save the time of one dense step.
+    """
+
+    reason: Reason | None
+    correction: tuple[float, ...]
+    computed_sigmas: Array
+    spans: Array
+    price: float
+
+    @property
+    def computes(self) -> bool:
+        return self.reason is not None
 
 
-def _following(prior: Prior, history: History, level: float) -> History:
-    """The history, with its sizes changed since the last computed step as the prior's did."""
-    before = prior.at((history.forecasts.computed or (level,))[-1]).sizes
-    change = (prior.at(level).sizes + _NEGLIGIBLE) / (before + _NEGLIGIBLE)
-    return replace(history, layers=replace(history.layers, sizes=history.layers.sizes * change))
+def forecast_obstacle(rules: Rules, step: StepInfo, evidence: Evidence) -> Reason | None:
+    """Why the steps from this one on cannot be forecast, whatever the tolerance."""
+    if not rules.forecasts:
+        return Reason.DISABLED_BY_RULES
+    if step.schedule.stochastic:
+        return Reason.STOCHASTIC_SAMPLER
+    if not evidence.is_pure:
+        return Reason.MUTABLE_ARGUMENT
+    if evidence.followed_steps >= 2:
+        return None
+    if evidence.earlier_steps >= 2:
+        return Reason.LATENTS_DO_NOT_FOLLOW
+    return Reason.TOO_FEW_STEPS if step.earlier < OUTPUTS else Reason.INPUTS_CHANGED
 
 
-def _price(setup: Setup, history: History, step: StepInfo) -> float:
+def _price(config: Config, history: History, step: StepInfo) -> float:
     """The squared error that it is worth to save the time of one dense step."""
-    tolerance = error_budget(setup.config)
-    start, now = distance(np.array([history.start, step.levels[0]]))
+    tolerance = error_budget(config)
+    start, now = distance(np.array([history.start, step.sigma]))
     # Half of the budget is there from the start, since early errors weigh most.
     allowed = tolerance**2 * (1 - now / max(start, 1e-9) / 2)
     overrun = max(1.0, history.spent.square / allowed)
     return _PRICE * (tolerance / 0.14) ** _PRICE_POWER / overrun**2 / step.steps
 
 
-def _spans(levels: Array, computed: list[int], forecasts: Forecasts) -> Array:
-    """The length of the trajectory that each computed output decides."""
-    at = distance(levels[computed])
-    own = at - distance(np.append(levels, 0)[np.array(computed) + 1])
+def _spans(sigmas: Array, final_sigma: float, computed: list[int], skipped_before: float) -> Array:
+    """The distance over which each computed output acts."""
+    positions = distance(sigmas[computed])
+    own = positions - distance(np.append(sigmas, final_sigma)[np.array(computed) + 1])
     # Each shares the forecast steps on either side with its neighbour.
-    gaps = -np.diff(at, append=0.0) - own
-    return own + (gaps + np.append(forecasts.exposed, gaps[:-1])) / 2
+    gaps = -np.diff(positions, append=distance(np.array(final_sigma))) - own
+    return own + (gaps + np.append(skipped_before, gaps[:-1])) / 2
 
 
-def plan_step(setup: Setup, history: History, step: StepInfo) -> tuple[StepPlan, History]:
-    """The plan for a step, and the history with that plan in it."""
-    costs, rules, levels = setup.costs, setup.rules, np.array(step.levels)
-    price, forecasts = _price(setup, history, step), history.forecasts
-    attending = 1.0 if obstacle(setup.config, costs) else _USUAL_ATTENTION
-    step_price = price * (costs.other + attending) / (costs.other + 1)
-    may_forecast = setup.reuses and rules.forecasts and step.follows
-    computed = forecasts.upcoming(levels, step_price) if may_forecast else [*range(len(levels))]
+def plan_forecast(
+    config: Config,
+    rules: Rules,
+    setup: Setup | None,
+    history: History,
+    step: StepInfo,
+    obstacle: Reason | None,
+) -> tuple[ForecastPlan, History]:
+    """The plan for a step, and the history with that plan in it.
 
-    computes = computed[:1] == [0]
-    if computes:
-        history = _following(setup.prior, history, step.levels[0]) if setup.prior else history
-        forecasts = forecasts.computing(step.levels[0], may_forecast and rules.corrections)
-    until = next((step.levels[index] for index in computed if index), 0.0)
-    forecasts, blend = forecasts.answering(step.levels[0], (*step.levels, 0.0)[1], until)
-    history = replace(history, forecasts=forecasts)
-    if not computes:
-        return StepPlan((), history.stretch, blend), history
+    `setup` is None if the model's attention is not known. With an `obstacle` the step is computed.
+    """
+    sigmas, final_sigma = np.array(step.own_sigmas), step.schedule.final_sigma
+    price = step_price = _price(config, history, step)
+    if setup is not None and setup.sparse_obstacle is None:  # a computed step saves time too
+        step_price = price * (setup.costs.other + _USUAL_ATTENTION) / (setup.costs.other + 1)
+    forecasts = history.forecasts
+    computed = [*range(len(sigmas))] if obstacle else forecasts.steps_to_compute(sigmas, step_price)
 
-    spans = _spans(levels, computed, forecasts)
-    gains = _ATTENTION_GAIN * _REPAIRED**setup.repairs * np.sqrt(weight(levels[computed]))
-    prices = gains**2 * spans * _ALIKE * (costs.other + 1) / price
-    if not rules.weighting:
-        prices = np.full(len(computed), (costs.other + 1) / price)  # about the mean over a request
-    layers = attention.plan_layers(setup, history.layers, step, distance(levels[computed]), prices)
-    first = step.earlier == 0
-    plan = StepPlan(
-        layers,
+    reason, spans = None, np.zeros(0)
+    if computed[0] == 0:
+        reason = obstacle or _why_computed(forecasts, len(sigmas))
+        forecasts = forecasts.after_computing(step.sigma, rules.corrections and not obstacle)
+        spans = _spans(sigmas, final_sigma, computed, forecasts.skipped_distance)
+    next_sigma = (*step.own_sigmas, final_sigma)[1]
+    next_computed = next((float(sigmas[index]) for index in computed if index), final_sigma)
+    forecasts, correction = forecasts.after_step(step.sigma, next_sigma, next_computed)
+    plan = ForecastPlan(reason, correction, sigmas[computed], spans, price)
+    return plan, replace(history, forecasts=forecasts)
+
+
+def _why_computed(forecasts: Forecasts, steps_left: int) -> Reason:
+    if steps_left == 1 or len(forecasts.computed) < OUTPUTS:
+        return Reason.TOO_FEW_STEPS
+    return Reason.NOT_FINITE if forecasts.roughness is None else Reason.TOO_INACCURATE
+
+
+def plan_attention(
+    setup: Setup,
+    history: LayerHistory,
+    forecast: ForecastPlan,
+    earlier_steps: int,
+    calls: Sequence[CallRole],
+    smooth: bool,
+) -> StepPlan:
+    """The layers of a computed step. The last three arguments are as in `attention.Outlook`."""
+    if setup.has_fixed_plan:
+        return training.plan_pass(setup.config, setup.costs, setup.learnt, setup.heads)
+    sigmas, layer_time = forecast.computed_sigmas, setup.costs.other + 1
+    gains = _ATTENTION_GAIN * _REPAIRED**setup.repairs * np.sqrt(weight(sigmas))
+    prices = gains**2 * forecast.spans * _CORRELATED * layer_time / forecast.price
+    if not setup.rules.weighting:
+        prices = np.full(len(sigmas), layer_time / forecast.price)  # about the mean over a request
+    outlook = attention.Outlook(distance(sigmas), prices, earlier_steps, tuple(calls), smooth)
+    # A model that was trained in one token order keeps it.
+    order_known = setup.trusts_prior or setup.probe_before_first_step or any(setup.learnt.budgets)
+    return StepPlan(
+        attention.plan_layers(setup, history, outlook),
         history.stretch,
-        blend,
         measures=True,
         by_content=setup.by_content,
         repairs=setup.repairs,
-        # A model that was trained in one order keeps it.
-        surveys=first and not (setup.trusted or setup.hurries or any(setup.learnt.budgets)),
-        weight=float(gains[0] * spans[0]),
+        tries_token_orders=earlier_steps == 0 and not order_known,
+        error_weight=float(gains[0] * forecast.spans[0]),
         storage=setup.storage,
     )
-    return plan, history
 
 
-def learn(history: History, plan: StepPlan, found: Measurements, calls: int) -> History:
-    """The history with what a computed step measured, in its `calls` of the model."""
-    forecasts = history.forecasts.learning(found.outputs, found.guidance)
-    at = float(distance(np.array(forecasts.computed[-1])))
-    layers, stretch = attention.learn(history.layers, plan, found, calls, at), history.stretch
-    if plan.surveys and np.isfinite(found.orders).all() and found.orders.min() > 0:
-        gain = found.orders.min() / found.orders[STRETCHES.index(stretch)]
-        layers = replace(layers, sizes=layers.sizes * gain)
-        stretch = STRETCHES[int(found.orders.argmin())]
-
-    def added(spent: Spent, errors: Array, of: Forecasts) -> Spent:
-        rounding = np.array([layer.rounding for layer in plan.layers])
-        layers = plan.weight * float(np.mean(errors**2 + rounding**2)) ** 0.5
-        return Spent(spent.forecasts + of.error() ** 2, spent.attention + layers)
-
-    expected = np.array([layer.error or 0.0 for layer in plan.layers])
-    predicted = added(history.predicted, expected, history.forecasts)
-    spent = added(history.spent, attention.guided_errors(plan, found), forecasts)
-    return History(stretch, layers, history.start, forecasts, predicted, spent)
+def attention_error(plan: StepPlan, errors: Array) -> float:
+    """What the layers' relative `errors` in one step do to the final latents."""
+    transfers = np.array([layer.transfer_error for layer in plan.layers])
+    return plan.error_weight * float(np.mean(errors**2 + transfers**2)) ** 0.5
 
 
-def without_cache(history: History) -> History:
-    """The history once all that the layers stored is gone."""
-    known = history.layers
-    layers = replace(known, anchored=known.anchored * np.nan, fetched=known.fetched * np.nan)
-    return replace(history, layers=layers)
+def learn(history: History, miss: float, predicted: float, measured: float) -> History:
+    """The history with what a computed step showed.
+
+    Args:
+        miss: the mean square by which a forecast of its prediction would have missed, or NaN.
+        predicted, measured: its `attention_error`.
+    """
+    before, forecasts = history.forecasts, history.forecasts.with_miss(miss)
+
+    def added(spent: Spent, of_forecasts: float, of_attention: float) -> Spent:
+        return Spent(spent.forecasts + of_forecasts**2, spent.attention + of_attention)
+
+    return History(
+        history.start,
+        forecasts,
+        added(history.predicted, before.error(), predicted),
+        added(history.spent, forecasts.error(), measured),
+    )
 
 
 def final_squares(history: History) -> tuple[float, float]:
-    """The predicted and the measured squared error of a trajectory that has ended."""
+    """The predicted and the measured squared error, if the video were to end here."""
     unchecked = history.forecasts.unchecked_error() ** 2
     return history.predicted.square + unchecked, history.spent.square + unchecked

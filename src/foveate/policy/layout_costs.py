@@ -1,5 +1,6 @@
-"""The cost model: the bytes, seconds and memory of one block's attention under a split.
+"""The bytes, seconds and memory of one block's attention under a split of the ranks.
 
+This adds transfers to the kernels' `Costs`.
 Every cost is charged to a head, on the rank that attends for it. A rank's time is then a sum over
 its heads, which is what lets the planner assign them.
 """
@@ -10,14 +11,12 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from foveate.kernels import CENTRES, CUBE, GROUP, SAMPLE
 from foveate.policy.balance import Owned
 from foveate.policy.cluster import Cluster
+from foveate.policy.shapes import Array
 from foveate.policy.splits import Ring, Split
-
-Array = NDArray[np.float64]
 
 # How often a tensor's bytes are read or written around a transfer or a merge.
 _COPIES_TO_EXCHANGE, _COPIES_TO_MERGE, _COPIES_TO_FETCH = 6, 10, 10
@@ -41,21 +40,21 @@ class Block(NamedTuple):
     """One block's attention.
 
     Attributes:
-        shares: each head's share of keys, or None for dense attention.
+        keep_ratios: each head's keep ratio, or None for dense attention.
         rank: of its predictors, if it selects by them.
         cap: the largest share of the remote keys that a rank fetches.
-        crowds: for the splits that have run, what `union` took.
+        independent_groups: for the splits that have run, what `union` took.
         far: under reuse, the share of steps at which other nodes' keys are computed. Whole keys
-            then go round the ring, and `shares` stand for the mean work. Most bytes between nodes
-            are then in eight bits.
+            then go round the ring, and `keep_ratios` stand for the mean work. Most bytes between
+            nodes are then in INT8.
     """
 
     heads: int
-    shares: tuple[float, ...] | None = None
+    keep_ratios: tuple[float, ...] | None = None
     group: int = GROUP
     rank: int | None = None
     cap: float = 1.0
-    crowds: tuple[tuple[Split, float], ...] = ()
+    independent_groups: tuple[tuple[Split, float], ...] = ()
     far: float | None = None
 
 
@@ -69,17 +68,17 @@ def reusing_block(heads: int) -> Block:
     return Block(heads, (_REUSED_WORK,) * heads, far=_FAR_FETCHED)
 
 
-def union(shares: Array, crowd: float) -> Array:
-    """The share of the remote keys that a part needs, if it chose like `crowd` unrelated groups."""
-    return 1 - (1 - shares.clip(0, 1)) ** crowd
+def union(keep_ratios: Array, groups: float) -> Array:
+    """The share of the remote keys that a part needs, if so many groups chose independently."""
+    return 1 - (1 - keep_ratios.clip(0, 1)) ** groups
 
 
-def crowd_for(shares: tuple[float, ...], fetched: float) -> float:
+def independent_groups_for(keep_ratios: tuple[float, ...], fetched: float) -> float:
     """The inverse of `union`, from its mean over the heads."""
     low, high = 1e-3, 1e4
     for _ in range(24):
         middle = math.sqrt(low * high)
-        fewer = union(np.array(shares), middle).mean() < fetched
+        fewer = union(np.array(keep_ratios), middle).mean() < fetched
         low, high = (middle, high) if fewer else (low, middle)
     return low
 
@@ -142,7 +141,7 @@ def _bytes(job: Job, block: Block, split: Split) -> tuple[Array, Array]:
     if block.far is not None:
         left = 1, _ROUNDED_BYTES  # inside a node, and beyond it
         exchange, keys = exchange * left, keys * block.far * left
-    if block.shares is None or block.far is not None or split.parts == 1:
+    if block.keep_ratios is None or block.far is not None or split.parts == 1:
         return exchange, np.broadcast_to(keys, (block.heads, *keys.shape))
     scored = (block.rank or job.head_dim) * job.itemsize
     sampled = min(1.0, SAMPLE / sum(job.shards))
@@ -152,8 +151,8 @@ def _bytes(job: Job, block: Block, split: Split) -> tuple[Array, Array]:
         + np.ceil(at.tokens / block.group)[:, None] * at.peer_padded / 8
     )
     # Neighbouring groups choose much the same keys. Until it is measured, this is a guess.
-    crowd = dict(block.crowds).get(split, math.sqrt(at.tokens.max() / block.group))
-    wanted = union(np.array(block.shares), crowd).clip(max=block.cap)[:, None, None]
+    groups = dict(block.independent_groups).get(split, math.sqrt(at.tokens.max() / block.group))
+    wanted = union(np.array(block.keep_ratios), groups).clip(max=block.cap)[:, None, None]
     fetched = 2 * row * (wanted * at.peer_tokens + at.peer_padded / CUBE)
     asking = passes * job.batch * at.peer_padded / 8
     return exchange, text + choosing + asking + (passes + job.backward) * fetched
@@ -173,19 +172,15 @@ def traffic(job: Job, block: Block, split: Split, owned: Owned) -> tuple[float, 
 
 def head_seconds(job: Job, block: Block, split: Split) -> tuple[float, ...]:
     """What each head adds to the time of the slowest rank that could get it."""
-    at, card, (exchange, keys) = _geometry(job, split), job.cluster.card, _bytes(job, block, split)
-    times, passes = card.times(job.head_dim), job.forwards + job.backward
-
-    def both(pair: tuple[float, float]) -> float:
-        return 1e-12 * (job.forwards * pair[0] + job.backward * pair[1])
-
-    rates = np.full(block.heads, both(times.dense))
-    if block.shares is not None:
-        rates = both(times.fixed) + both(times.kept) * np.array(block.shares)
-    fetches = block.shares is not None and block.far is None
+    at, gpu, (exchange, keys) = _geometry(job, split), job.cluster.card, _bytes(job, block, split)
+    costs = gpu.times(job.head_dim).costs(job.forwards, job.backward)
+    passes, rates = job.forwards + job.backward, np.full(block.heads, costs.dense)
+    if block.keep_ratios is not None:
+        rates = costs.sparse(np.array(block.keep_ratios))
+    fetches = block.keep_ratios is not None and block.far is None
     copies = 4 * _COPIES_TO_EXCHANGE * (split.columns > 1)
     copies += (split.parts - 1) * (_COPIES_TO_MERGE + _COPIES_TO_FETCH * fetches)
-    copying = passes * copies * job.head_dim * job.itemsize / (1e9 * card.copy_gb)
+    copying = passes * copies * job.head_dim * job.itemsize / (1e9 * gpu.copy_gb)
     compute = job.batch * at.tokens * (rates[:, None] * (sum(job.shards) + job.text) + copying)
     # Keys travel while earlier ones are attended. Heads must arrive before any work starts.
     seconds = np.maximum(compute, (keys / at.speeds).sum(-1)) + (exchange / at.speeds).max(-1)
@@ -197,7 +192,7 @@ def fixed_seconds(job: Job, block: Block, split: Split) -> float:
     at, cluster = _geometry(job, split), job.cluster
     latencies = np.array([cluster.inside_latency_ms, cluster.between_latency_ms])
     exchange, keys = (((peers > 0) * latencies).max() for peers in (at.row_peers, at.peers))
-    sparse = block.shares is not None
+    sparse = block.keep_ratios is not None
     rounds = (split.parts - 1) * (keys + sparse * cluster.card.call_ms) + 4 * sparse * keys
     return float((job.forwards + job.backward) * (2 * exchange + rounds) / 1000)
 
@@ -208,7 +203,8 @@ def costs_between_nodes(job: Job, split: Split) -> tuple[float, float]:
     Both are over that of dense attention.
     """
     tokens, ranks = sum(job.shards), len(job.nodes)
-    dense = max(1e-12, 1e-12 * job.cluster.card.times(job.head_dim).dense[0] * tokens**2 / ranks)
+    per_pair = job.cluster.card.times(job.head_dim).costs(1, False).dense
+    dense = max(1e-12, per_pair * tokens**2 / ranks)
     row = job.head_dim * job.itemsize / (1e9 * job.cluster.between_gb) / dense
     exchanged = 4 * _geometry(job, split).row_tokens[:, 1].sum() / split.columns
     nodes = len(set(job.nodes))
@@ -220,5 +216,5 @@ def head_memory(job: Job, block: Block, split: Split) -> float:
     tokens = _geometry(job, split).tokens.max() + job.text
     # q, k, v and the output, with their gradients. Parts add keys in flight and float32 sums.
     tensors = (4 + 8 * (split.parts > 1)) * (1 + job.backward)
-    bits = 0 if block.shares is None else sum(job.shards) / GROUP / 8
+    bits = 0 if block.keep_ratios is None else sum(job.shards) / GROUP / 8
     return float(job.batch * tokens * (tensors * job.head_dim * job.itemsize + bits))

@@ -9,7 +9,7 @@ from foveate.policy.layout_costs import Block, Job
 from foveate.policy.splits import Split
 
 MEMORY_SHARE = 0.25
-"""Of a card, for one block's attention."""
+"""Of a GPU's memory, for one block's attention."""
 
 
 class Choice(NamedTuple):

@@ -5,20 +5,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-_SAME_LEVEL = 0.02
+from foveate.policy.shapes import Array
+
+_SAME_SIGMA = 0.02
 
 
-class Row(NamedTuple):
-    """One step's measurements. The arrays are as in `attention.Layers`."""
+class PriorStep(NamedTuple):
+    """One step's measurements. The arrays are as in `LayerHistory`."""
 
-    level: float
+    sigma: float
     stretch: float
-    sizes: NDArray[np.float64]
-    alone: NDArray[np.float64]
-    shared: NDArray[np.float64]
-    rounding: NDArray[np.float64]
+    head_mse: Array
+    cfg_gain: Array
+    shared_cfg_gain: Array
+    int8_mse: Array
 
 
 @dataclass(frozen=True)
@@ -26,28 +27,28 @@ class Prior:
     """The measurements of a pipeline's transformers, which all have one shape.
 
     Attributes:
-        rows: by falling noise level.
-        levels: of all steps of the schedule.
+        steps: by falling sigma.
+        sigmas: of all steps of the schedule.
         calls: of the model in a step.
         weights: a digest of each transformer's.
     """
 
-    rows: tuple[Row, ...]
-    levels: tuple[float, ...]
+    steps: tuple[PriorStep, ...]
+    sigmas: tuple[float, ...]
     calls: int
     weights: tuple[str, ...]
 
-    def at(self, level: float) -> Row:
-        """The last row that was measured by this level."""
-        return [self.rows[0], *(row for row in self.rows if row.level > level - 1e-3)][-1]
+    def at(self, sigma: float) -> PriorStep:
+        """The last step that was measured by this sigma."""
+        return [self.steps[0], *(step for step in self.steps if step.sigma > sigma - 1e-3)][-1]
 
-    def doubt(self, weights: str | None, levels: Sequence[float]) -> str | None:
+    def doubt(self, weights: str | None, sigmas: Sequence[float]) -> str | None:
         """Why it may not hold for a model with this digest, which has these steps to go."""
         if weights is None:
             return "the weights cannot be compared"
         if weights not in self.weights:
             return "the weights or LoRAs are others"
-        own = np.array(self.levels[-len(levels) :])
-        if len(own) != len(levels) or np.abs(own - levels).max() > _SAME_LEVEL:
+        own = np.array(self.sigmas[-len(sigmas) :])
+        if len(own) != len(sigmas) or np.abs(own - sigmas).max() > _SAME_SIGMA:
             return "the schedule is another"
         return None

@@ -17,6 +17,7 @@ from foveate.ops.state import Triple
 from foveate.policy import budget
 from foveate.policy.config import Config, allowed_error, is_dense
 from foveate.policy.plans import Learnt
+from foveate.policy.reasons import Reason
 from foveate.predictors import predictor, profiler
 from foveate.predictors.profiler import SHARES, Profile
 
@@ -33,7 +34,7 @@ _SLACK, _PLUNGE = 0.05, 0.2
 
 
 @dataclass
-class Lesson:
+class ProfileSample:
     """What one optimiser step's first pass showed, by block."""
 
     profiling: bool = False
@@ -75,12 +76,12 @@ class Learner:
             }
         self._rates: Tensor
         self.untrained = untrained or Selector(BACKENDS[config.backend])
-        self._lesson: Lesson | None = None
+        self._sample: ProfileSample | None = None
         self._decide()
 
     def load(self, state: dict[str, Tensor]) -> None:
         self.state = {name: state[name].to(own, copy=True) for name, own in self.state.items()}
-        self._lesson = None
+        self._sample = None
         self._decide()
 
     def selectors(self, device: torch.device, generating: bool) -> list[Selector]:
@@ -101,17 +102,21 @@ class Learner:
         usable = tuple(None if why else each for each, why in zip(budgets, obstacles, strict=True))
         return Learnt(stretch, usable, (None,) * len(usable))
 
-    def _obstacle(self, block: int) -> str | None:
+    def _obstacle(self, block: int) -> Reason | None:
         if not self.learns or self.ready[block]:
             return None
-        return "recall collapsed" if self.state["collapses"][block] else "predictors not ready"
+        return (
+            Reason.RECALL_COLLAPSED
+            if self.state["collapses"][block]
+            else Reason.PREDICTORS_NOT_READY
+        )
 
-    def begin_lesson(self) -> Lesson | None:
+    def begin_sample(self) -> ProfileSample | None:
         """What a training pass is to fill in. Only the first pass of a step is learnt from."""
-        if self._lesson is not None:
+        if self._sample is not None:
             return None
-        self._lesson = Lesson(self._profile_due(), self._fitted())
-        return self._lesson
+        self._sample = ProfileSample(self._profile_due(), self._fitted())
+        return self._sample
 
     def _fitted(self) -> bool:
         return not self.learns or bool(self.state["updates"])
@@ -124,25 +129,30 @@ class Learner:
         return bool(waited >= period or self.state["profiles"].min() < _LEAST_PROFILES)
 
     def observe(
-        self, lesson: Lesson, block: int, inputs: Triple, placement: Placement, selector: Selector
+        self,
+        sample: ProfileSample,
+        block: int,
+        inputs: Triple,
+        placement: Placement,
+        selector: Selector,
     ) -> None:
-        """Add to `lesson` what a block's q, k and v show."""
+        """Add to `sample` what a block's q, k and v show."""
         (q, k, _), turn = inputs, int(self.state["steps"])
-        if lesson.profiling:
+        if sample.profiling:
             layouts = [placement.raster_layout(stretch) for stretch in STRETCHES]
             view, tail = placement.view(inputs, selector), self.config.tail
-            lesson.profiles[block] = profiler.measure(view, layouts, self.share, tail, turn)
+            sample.profiles[block] = profiler.measure(view, layouts, self.share, tail, turn)
         if self.learns:
-            if lesson.fitted:
+            if sample.fitted:
                 weights = placement.heads.narrow(self.state["predictors"][block], 1)
                 found = predictor.gradient(q, k, weights, turn, placement.spread_rows)
             else:
                 found = predictor.moments(q, k, turn, placement.spread_rows)
-            lesson.for_predictors[block] = placement.heads.widen(found, 1)
+            sample.for_predictors[block] = placement.heads.widen(found, 1)
 
     def step(self) -> None:
         """Pool what the ranks saw since the last call, and learn from it."""
-        lesson, self._lesson = self._lesson or Lesson(), None
+        sample, self._sample = self._sample or ProfileSample(), None
         due, fitted, state = self._profile_due(), self._fitted(), self.state
         state["steps"] = state["steps"] + 1
         if is_dense(self.config):
@@ -150,9 +160,9 @@ class Learner:
         if self.learns:
             like = state["predictors"]
             like = like if fitted else like.new_empty(*like.shape[:-1], like.shape[-2])
-            if (mean := self._mean(lesson.for_predictors, like)) is not None:
+            if (mean := self._mean(sample.for_predictors, like)) is not None:
                 self._update(mean) if fitted else self._fit(mean)
-        if due and (mean := self._mean(lesson.profiles, state["profile"])) is not None:
+        if due and (mean := self._mean(sample.profiles, state["profile"])) is not None:
             self._absorb(mean)
 
     def _mean(self, found: dict[int, Tensor], like: Tensor) -> Tensor | None:

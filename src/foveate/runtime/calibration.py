@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import torch
 
 from foveate.ops.order import STRETCHES
 from foveate.policy.config import Config
-from foveate.policy.priors import Prior, Row
+from foveate.policy.priors import Prior, PriorStep
 
 _FORMAT = "foveate-calibration", 1
 _FIGURES = "tolerance", "target", "psnr", "exact_psnr", "speedup"
+# The names in the file of the fields of `PriorStep`.
+_COLUMNS = "level", "stretch", "sizes", "alone", "shared", "rounding"
 _NEAR = 1.0  # dB; prompts differ by more
 
 
@@ -25,6 +28,7 @@ class Calibration:
         tolerance: the largest that reached the `target` PSNR on the requests of the fit.
         psnr: what it reached on another request, and `speedup` its estimated speed there.
         exact_psnr: between two videos of exact attention by different kernels.
+        prior: its measurements, for Foveate's own use.
     """
 
     tolerance: float
@@ -32,7 +36,7 @@ class Calibration:
     psnr: float
     exact_psnr: float
     speedup: float
-    _prior: Prior = field(repr=False, compare=False)
+    prior: Prior = field(repr=False, compare=False)
 
     def __str__(self) -> str:
         text = (
@@ -48,9 +52,9 @@ class Calibration:
         """Write it as a .safetensors file, which says nothing of the machine or the prompts."""
         from foveate.files import write_tensors  # which needs safetensors
 
-        prior = self._prior
-        columns = dict(zip(Row._fields, zip(*prior.rows, strict=True), strict=True))
-        arrays = {**columns, "levels": prior.levels}
+        prior = self.prior
+        columns = dict(zip(_COLUMNS, zip(*prior.steps, strict=True), strict=True))
+        arrays = {**columns, "levels": prior.sigmas}
         tensors = {name: torch.from_numpy(np.array(x, np.float64)) for name, x in arrays.items()}
         about = {name: getattr(self, name) for name in _FIGURES}
         about |= {"calls": prior.calls, "weights": prior.weights}
@@ -69,17 +73,27 @@ def load(given: "Calibration | str | os.PathLike[str]") -> Calibration:
     tensors, metadata = read_tensors(path, *_FORMAT), read_metadata(path, *_FORMAT)
     try:
         about, arrays = json.loads(metadata["about"]), {n: x.numpy() for n, x in tensors.items()}
-        rows = tuple(map(Row._make, zip(*(arrays[name] for name in Row._fields), strict=True)))
+        steps = tuple(map(PriorStep._make, zip(*(arrays[name] for name in _COLUMNS), strict=True)))
         if not all(np.isfinite(x).all() and (x >= 0).all() for x in arrays.values()):
             raise ValueError("a measurement is negative or not finite")
-        layers, _ = rows[0].sizes.shape
-        shaped = rows[0].alone.shape == rows[0].shared.shape == rows[0].rounding.shape == (layers,)
+        layers, _ = steps[0].head_mse.shape
+        shaped = all(by_layer.shape == (layers,) for by_layer in steps[0][3:])
         if not (shaped and set(arrays["stretch"]) <= set(STRETCHES) and about["calls"] >= 1):
             raise ValueError("its measurements do not fit together")
-        rows = tuple(row._replace(stretch=float(row.stretch)) for row in rows)
-        prior = Prior(rows, tuple(arrays["levels"]), int(about["calls"]), tuple(about["weights"]))
+        steps = tuple(step._replace(stretch=float(step.stretch)) for step in steps)
+        prior = Prior(steps, tuple(arrays["levels"]), int(about["calls"]), tuple(about["weights"]))
         Config(tolerance=about["tolerance"])
         tolerance, target, psnr, exact, speedup = (float(about[name]) for name in _FIGURES)
     except (IndexError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from None
     return Calibration(tolerance, target, psnr, exact, speedup, prior)
+
+
+def with_calibration(
+    given: "Calibration | str | os.PathLike[str] | None", settings: Mapping[str, object]
+) -> tuple[Mapping[str, object], Prior | None]:
+    """The `settings` with the calibration's tolerance, unless they have one, and its prior."""
+    if given is None:
+        return settings, None
+    found = load(given)
+    return {"tolerance": found.tolerance, **settings}, found.prior

@@ -1,7 +1,9 @@
 """A call of a model as an integration describes it, and how two calls are compared."""
 
+import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
@@ -9,57 +11,93 @@ import torch
 from torch import Tensor
 
 from foveate.ops.order import Grid
+from foveate.runtime.samples import sample_of
 
 _PLAIN = (Tensor, int, float, str, bytes, Enum, torch.dtype, torch.device, type(None))
 
 LAST = -1
-"""As `Call.video_start`: all other tokens come before the video."""
+"""As `ModelCall.video_start`: all other tokens come before the video."""
 
 
-class Call(NamedTuple):
+class CallLabel(NamedTuple):
+    """A call's place in its step. What is None has not been said by the host.
+
+    Attributes:
+        branch: the name of its CFG branch.
+        window: which part of the video, or which of several videos, it denoises.
+        branches: how many CFG branches its batch holds, one after another.
+    """
+
+    branch: Hashable = None
+    window: Hashable = None
+    branches: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ModelCall:
     """One call of a model.
 
     Attributes:
-        latents: the model's input, whose batch and device attention has.
-        timestep: reads it, as a share of the timestep of pure noise. That waits for the GPU.
-        conditions: the other inputs, which tell guidance branches apart.
-        weights: a value that changes whenever the model's weights or adapters do.
+        hidden_states: the model's input, whose batch and device attention has.
+        read_timestep: gives it as a share of the timestep of pure noise. That waits for the GPU.
+        conditions: the other inputs that do not change by step, such as the prompt.
+        read_weights: gives a value that changes whenever the weights, adapters or hooks do.
         inputs: what must be the same on all ranks.
         trains: something will get a gradient.
+        switches: those `conditions` that change what the model does, such as blocks to skip.
         text: how many tokens join the video's in self-attention, for estimates of cost.
         video_start: how many of them come before the video, or `LAST`. None if there may be none.
         text_mask: their mask, unless the model gives each layer one.
-        sampled: the sampler's latents, where `latents` were made from them.
-        dtype: attention's precision, where it may not be that of the latents.
-        channels_last: the latents and the output have their channels on the last axis.
+        sampler_latents: the sampler's latents, where `hidden_states` were made from them.
+        audio_latents: those of a model that makes sound too.
+        channel_axis: of the latents and the output, if they have more than three axes.
+        dtype: attention's precision, where it may not be that of the input.
         other_cache: the name of another library's step cache that is on.
         may_skip: hooks may leave layers out.
-        dense_backend: the name of the dense attention that the user chose, if it is known.
-        digest: gives one of the weights and adapters, or None if they cannot be read.
+        dense_kernel: the name of the dense attention that the user chose, if it is known.
     """
 
-    latents: Tensor
+    hidden_states: Tensor
     grid: Grid
-    timestep: Callable[[], float]
+    read_timestep: Callable[[], float]
     conditions: object
-    weights: object
+    read_weights: Callable[[], object]
     inputs: Mapping[str, Tensor]
     trains: bool
+    switches: object = None
     text: int = 0
     video_start: int | None = 0
     text_mask: Tensor | None = None
-    sampled: Tensor | None = None
+    sampler_latents: Tensor | None = None
+    audio_latents: Tensor | None = None
+    channel_axis: int = 1
     dtype: torch.dtype | None = None
-    channels_last: bool = False
     other_cache: str | None = None
     may_skip: bool = False
-    dense_backend: str = ""
-    digest: Callable[[], str | None] = lambda: None
+    dense_kernel: str = ""
 
     @property
-    def moving(self) -> Tensor:
-        """What the sampler changes from step to step."""
-        return self.latents if self.sampled is None else self.sampled
+    def latents(self) -> list[Tensor]:
+        """What the sampler changes from step to step: the video, and then any audio."""
+        video = self.hidden_states if self.sampler_latents is None else self.sampler_latents
+        return [video] if self.audio_latents is None else [video, self.audio_latents]
+
+    @functools.cached_property
+    def samples(self) -> list[Tensor]:
+        """Of the `latents`."""
+        return [sample_of(x, self.channel_axis) for x in self.latents]
+
+    @functools.cached_property
+    def timestep(self) -> float:
+        return self.read_timestep()
+
+    @functools.cached_property
+    def weights(self) -> object:
+        return self.read_weights()
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.grid)
 
 
 def same(a: object, b: object) -> bool:
@@ -89,21 +127,3 @@ def is_plain(a: object) -> bool:
     if isinstance(a, dict):
         return all(map(is_plain, a.values()))
     return all(map(is_plain, a)) if isinstance(a, (list, tuple)) else isinstance(a, _PLAIN)
-
-
-def sample_of(x: Tensor, channels_last: bool) -> Tensor:
-    """A copy of some of the positions of latents or of an output, with all of their channels."""
-    if x.ndim == 3:  # [batch, tokens, channels]
-        x = x[:, :: math.ceil(x.shape[1] / 2048)]
-    elif x.ndim > 3:
-        x = x.movedim(-1, 1) if channels_last else x
-        step = math.ceil(math.sqrt(x.shape[-2] * x.shape[-1]) / 20)
-        x = x[..., ::step, ::step]
-    return x.detach().to(torch.float32, copy=True)
-
-
-def leading_part(x: Tensor, like: Tensor) -> Tensor | None:
-    """The part of `x` that has the shape of `like`. Conditions are joined on after the latents."""
-    if x.ndim != like.ndim or len(x) != len(like) or any(map(int.__lt__, x.shape, like.shape)):
-        return None
-    return x[tuple(map(slice, like.shape))]

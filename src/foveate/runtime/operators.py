@@ -5,8 +5,6 @@ planned for them at any step.
 """
 
 import itertools
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,12 +14,9 @@ from torch.autograd.function import FunctionCtx
 from foveate.ops.attention import autocast_inputs
 from foveate.ops.sparse import empty_outputs
 from foveate.ops.state import Triple
-
-if TYPE_CHECKING:
-    from foveate.runtime.runner import Runner
-
-Dense = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-"""Dense attention of `[batch, tokens, heads, head_dim]`, with a bool mask `[batch, keys]`."""
+from foveate.policy.reasons import Reason
+from foveate.runtime.context import Dense
+from foveate.runtime.passes import Passes
 
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _NUMBERS = itertools.count()
@@ -29,26 +24,35 @@ _LAYERS: WeakValueDictionary[int, "Layer"] = WeakValueDictionary()
 
 
 class Layer:
-    """One of a model's self-attentions. `dense` is the attention that the user chose for it."""
+    """One of a model's self-attentions.
+
+    Attributes:
+        dense: the attention that the user chose for it.
+        is_exact: it calls that at once, with no plan.
+        exchanges: its tokens are divided among ranks.
+        obstacle: why the model's own attention ran in its place in the present pass.
+    """
 
     @torch.inference_mode(False)  # a later pass may save the number for its backward pass
-    def __init__(self, runner: "Runner", index: int, dense: Dense) -> None:
-        self.runner, self.index, self.dense = runner, index, dense
-        self.exact, self.exchanges = runner.exact, runner.group is not None
+    def __init__(
+        self, passes: Passes, index: int, dense: Dense, is_exact: bool, exchanges: bool
+    ) -> None:
+        self.passes, self.index, self.dense = passes, index, dense
+        self.is_exact, self.exchanges = is_exact, exchanges
         self.number = torch.tensor([next(_NUMBERS)], device="cpu")
-        self.obstacle: str | None = None
-        _LAYERS[int(self.number)] = runner.layers[index] = self
+        self.obstacle: Reason | None = None
+        _LAYERS[int(self.number)] = self
 
-    def pass_by(self, why: str) -> None:
+    def pass_by(self, reason: Reason) -> None:
         """Note for the report that the model's own attention runs in this layer's place."""
         if self.exchanges:
-            raise ValueError(f"group cannot divide this attention, since {why}")
-        self.obstacle = why
+            raise ValueError(f"group cannot divide this attention, since {reason.value[0]}")
+        self.obstacle = reason
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         """Self-attention over `[batch, tokens, heads, head_dim]`, by the present pass's plan."""
         q, k, v = autocast_inputs(q, k, v)
-        if self.exact:
+        if self.is_exact:
             return self.dense(q, k, v, key_mask)
         if not self.exchanges:
             return self._attend(q, k, v, key_mask)
@@ -58,11 +62,11 @@ class Layer:
         return _to_tokens(out, self.number, q.shape[1], q.shape[2])[0]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             # Outside an operator, the user's dense attention can record its own gradients.
-            out = self.runner.current().attend_densely(self.index, (q, k, v), key_mask, self.dense)
-            if out is not None:
-                return out
+            context = self.passes.current()
+            if context.is_plain_dense(self.index, k, key_mask):
+                return context.attend(self.index, (q, k, v), key_mask, self.dense)[0]
         backward = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
         return _attend(q, k, v, key_mask, self.number, backward)[0]
 
@@ -84,10 +88,13 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, number: Tensor, backward: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     layer = _LAYERS[int(number)]
-    running = layer.runner.current()
-    outputs = running.attend(layer.index, (q, k, v), key_mask, None if backward else layer.dense)
+    context = layer.passes.current()
+    with torch.no_grad():
+        outputs = context.attend(
+            layer.index, (q, k, v), key_mask, None if backward else layer.dense
+        )
     out, lse, peak = (x.contiguous() for x in outputs)
-    return out, lse, peak, running.numbered()
+    return out, lse, peak, context.numbered()
 
 
 @_attend.register_fake
@@ -109,8 +116,8 @@ def _attend_backward(
     number: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     layer = _LAYERS[int(number)]
-    running = layer.runner.passes.numbered(int(pass_number))
-    dq, dk, dv = running.backward(layer.index, d_out, (out, lse, peak), (q, k, v))
+    context = layer.passes.numbered(int(pass_number))
+    dq, dk, dv = context.backward(layer.index, d_out, (out, lse, peak), (q, k, v))
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
 
@@ -135,8 +142,8 @@ _attend.register_autograd(_attend_gradients, setup_context=_save_attend)
 @torch.library.custom_op("foveate::to_heads", mutates_args=(), tags=_TAGS)
 def _to_heads(x: Tensor, number: Tensor) -> tuple[Tensor, Tensor]:
     layer = _LAYERS[int(number)]
-    running = layer.runner.current()
-    return running.to_heads(layer.index, x, shared=False), running.numbered()
+    context = layer.passes.current()
+    return context.sequence.to_heads(layer.index, x, shared=False), context.numbered()
 
 
 @_to_heads.register_fake
@@ -149,8 +156,8 @@ def _(x: Tensor, number: Tensor) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("foveate::to_tokens", mutates_args=(), tags=_TAGS)
 def _to_tokens(x: Tensor, number: Tensor, tokens: int, heads: int) -> tuple[Tensor, Tensor]:
     layer = _LAYERS[int(number)]
-    running = layer.runner.current()
-    return running.to_tokens(layer.index, x, shared=True), running.numbered()
+    context = layer.passes.current()
+    return context.sequence.to_tokens(layer.index, x, shared=True), context.numbered()
 
 
 @_to_tokens.register_fake
@@ -163,8 +170,10 @@ def _exchange_backward(
     x: Tensor, number: Tensor, pass_number: Tensor, tokens: int, heads: int, to_heads: bool
 ) -> Tensor:
     layer = _LAYERS[int(number)]
-    running = layer.runner.passes.numbered(int(pass_number))
-    return (running.to_heads if to_heads else running.to_tokens)(layer.index, x, shared=to_heads)
+    context = layer.passes.numbered(int(pass_number))
+    return (context.sequence.to_heads if to_heads else context.sequence.to_tokens)(
+        layer.index, x, shared=to_heads
+    )
 
 
 @_exchange_backward.register_fake

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from foveate.ops.order import STRETCHES
 from foveate.ops.placement import Heads
-from foveate.policy.forecasts import OUTPUTS
-from foveate.policy.plans import Array, Measurements
+from foveate.policy.layer_history import Measurements, relative
+from foveate.policy.shapes import Array
 
 _SKETCH = 512
 
@@ -21,42 +23,54 @@ def _signs(count: int, device: torch.device) -> Tensor:
     return (2.0 * bits - 1).to(device)
 
 
+class ProbeShape(NamedTuple):
+    """The counts that a pass covers. Its batch has all `videos` of one branch, then of the next."""
+
+    layers: int
+    heads: int
+    branches: int
+    videos: int
+    far_groups: int
+
+
 class Probes:
-    """Sums over a few queries of each layer, for the guidance `branches` that a pass covers.
+    """Sums over a few queries of each layer, for each CFG branch and video of a pass.
 
     An error is kept as a *sketch*: a few sums with random signs. Sketches add up as errors do, and
-    their products are about those of the errors. This rank runs the branches in `own`, and `total`
-    adds the ranks' figures up.
+    their products are about those of the errors. This rank runs the `own` part of the batch, and
+    `total` adds the ranks' figures up.
+
+    Attributes:
+        far: `[layers, 1 + far groups]`, the output's squared norm, and each far group's part.
+        int8: `[layers, 2]`, that norm, and that of what INT8 changes.
+        token_orders: the relative squared error in each order.
     """
 
     def __init__(
         self,
-        shape: tuple[int, int, int],
+        shape: ProbeShape,
         own: slice,
-        far: int,
         device: torch.device,
         total: Callable[[Tensor], Tensor] | None,
     ) -> None:
-        """`shape` has the counts of layers, of heads and of branches."""
-        layers, heads, branches = shape
-        sizes = [layers * heads * branches * (2 + _SKETCH), layers * (1 + far)]
+        layers, heads, branches, videos, far_groups = self.shape = shape
+        sizes = [layers * heads * branches * videos * (2 + _SKETCH), layers * (1 + far_groups)]
         sizes += [2 * layers, len(STRETCHES)]
         self._all = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
-        self.branches, self._own, self._total = branches, own, total
-        figures, parts, rounding, self.orders = self._all.split(sizes)
-        self._figures = figures.view(*shape, -1)
-        self.norms, self.residuals = self._figures[..., 0], self._figures[..., 1]
-        self.sketches = self._figures[..., 2:]
-        self.far = parts.view(layers, -1)  # the output's squared norm, then each far group's part
-        self.rounding = rounding.view(layers, 2)  # that norm, and that of what eight bits change
+        self._own, self._total = own, total
+        figures, far, int8, self.token_orders = self._all.split(sizes)
+        self._figures = figures.view(layers, heads, branches * videos, -1)
+        self.far, self.int8 = far.view(layers, -1), int8.view(layers, 2)
 
     def add(
         self, layer: int, heads: Heads, exact: Tensor, error: Tensor, residual: Tensor | None = None
     ) -> None:
-        """All three are `[batch, queries, heads, d]`, in float32."""
+        """All three are `[batch, queries, heads, d]`."""
         target = self._figures[layer, :, self._own]
-        both = torch.stack([exact, exact if residual is None else residual, error]).float()
-        flat = both.unflatten(1, (target.shape[1], -1)).permute(0, 4, 1, 2, 3, 5).flatten(3)
+        both = torch.stack([exact, error if residual is None else residual, error]).float()
+        # Another cache may give the layers only a part of the batch, whose rows are then pooled.
+        rows = target.shape[1] if len(exact) == target.shape[1] else 1
+        flat = both.unflatten(1, (rows, -1)).permute(0, 4, 1, 2, 3, 5).flatten(3)
         squares = torch.linalg.vector_norm(flat[:2], dim=3).square_().permute(1, 2, 0)
         signed = pad(flat[2] * _signs(flat.shape[3], flat.device), (0, -flat.shape[3] % _SKETCH))
         sketch = signed.unflatten(2, (-1, _SKETCH)).sum(2)
@@ -68,35 +82,40 @@ class Probes:
             self._total(self._all)
             self._total = None
 
-
-def mean_products(rows: Tensor) -> Tensor:
-    """Of a few long rows with each other, in float64. A matrix product would not fill a GPU."""
-    rows = rows.double()
-    return (rows[:, None] * rows).mean(2)
+    def by_video(self) -> Tensor:
+        """`[videos, layers, heads, branches, norm + residual + sketch]`."""
+        return self._figures.unflatten(2, (self.shape.branches, -1)).movedim(3, 0)
 
 
-def read(probes: Sequence[Probes], outputs: Sequence[Tensor], guidance: Array) -> Measurements:
-    """A step's measurements, on the host.
-
-    `outputs` has samples of all the stored ones, by step and then by branch, or is empty.
-    """
+def read(probes: Sequence[Probes], guidance: Array) -> Measurements:
+    """The measurements of a step's passes, on the host."""
     for each in probes:
         each.pool()
-    first, sketches = probes[0], torch.cat([each.sketches for each in probes], 2).double()
-    rows = OUTPUTS * len(guidance)
-    products = sketches.new_full((rows, rows), torch.nan)
-    if outputs:
-        products = mean_products(torch.stack(list(outputs)).reshape(rows, -1)).to(sketches)
-    norms = torch.stack([each.norms[..., 0].sum(1) for each in probes])
-    norms = norms[0].where(norms[0] != 0, norms.amax(0))
+    first, figures = probes[0], torch.cat([each.by_video() for each in probes], 3)
+    sketches = figures[..., 2:].double()
     found = [
-        products,
-        norms,
-        first.residuals[..., 0],
-        first.rounding[:, 1] / first.rounding[:, 0],
+        figures[..., 0].sum(2),
+        figures[..., 0, 1],
         sketches @ sketches.mT,
+        first.int8[:, 1] / first.int8[:, 0],
+        first.far[:, 1:] / first.far[:, :1],
+        first.token_orders,
     ]
-    found += [first.far[:, 1:] / first.far[:, :1], first.orders, first.norms[..., 0].sum(1)]
     on_host = torch.cat([x.flatten() for x in found]).cpu().split([x.numel() for x in found])
-    arrays = (part.view(x.shape).numpy() for part, x in zip(on_host, found, strict=True))
-    return Measurements(guidance, *arrays)
+    by_branch, residuals, errors, int8_mse, far, token_orders = (
+        part.view(x.shape).numpy() for part, x in zip(on_host, found, strict=True)
+    )
+    probed = by_branch[..., 0]
+    norms = np.where(probed != 0, probed, by_branch.max(-1))
+    guided = np.einsum("vlhab,a,b->vl", errors, guidance, guidance)
+    worst = relative(guided + residuals.sum(2), norms).argmax(0), np.arange(norms.shape[1])
+    return Measurements(
+        guidance,
+        norms[worst],
+        residuals[worst],
+        int8_mse,
+        errors[worst],
+        far,
+        token_orders,
+        probed[worst],
+    )

@@ -5,13 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-EXACT, SPARSE, FORECAST = "A", "F", "."
-"""The marks of a schedule: all keys, a few keys, and no run of the model."""
+EXACT, SPARSE, FORECAST, LEFT_OUT = "A", "F", ".", "-"
+"""The marks of a schedule."""
+
+_LEGEND = {
+    EXACT: "computed with all keys",
+    SPARSE: "computed with few keys (sparse attention)",
+    FORECAST: "forecast",
+    LEFT_OUT: "skipped by another tool",
+}
 
 
 @dataclass(frozen=True)
 class RequestReport:
-    """The last request.
+    """One request.
 
     Attributes:
         seconds: that its denoising took.
@@ -20,6 +27,7 @@ class RequestReport:
         error: the relative error of the final latents, estimated from what each step measured.
             It and `predicted_error` are None if nothing was measured.
         calibration: whether one was followed, or why it was not trusted. None without one.
+        unused: a line for each reason why a saving was not used, with what the user can do.
     """
 
     seconds: float
@@ -28,6 +36,7 @@ class RequestReport:
     error: float | None
     predicted_error: float | None
     calibration: str | None = None
+    unused: tuple[str, ...] = ()
 
     @property
     def forecast_steps(self) -> int:
@@ -35,14 +44,19 @@ class RequestReport:
 
     @property
     def computed_steps(self) -> int:
-        return len(self.schedule) - self.forecast_steps
+        return self.schedule.count(EXACT) + self.schedule.count(SPARSE)
 
     def __str__(self) -> str:
         text = f"{self.seconds:.1f} s, an estimated {self.speedup:.1f}× the speed of dense; "
         text += f"{self.computed_steps} steps computed and {self.forecast_steps} forecast"
         if self.error is not None:
             text += f"; error {self.error:.3f} measured, {self.predicted_error:.3f} predicted"
-        return f"{text}; calibration {self.calibration}" if self.calibration else text
+        if self.calibration:
+            text += f"; calibration {self.calibration}"
+        marks = (mark for mark in _LEGEND if mark != LEFT_OUT or mark in self.schedule)
+        legend = ", ".join(f"'{mark}' {_LEGEND[mark]}" for mark in marks)
+        steps = [f"Steps: {self.schedule}", f"Legend: {legend}"] if self.schedule else []
+        return "\n".join([text, *self.unused, *steps])
 
 
 @dataclass(frozen=True)
@@ -52,9 +66,10 @@ class BlockReport:
     Attributes:
         sparse_calls: calls that ran sparse.
         dense_calls: calls that ran dense, counted by the reason.
-        skipped_calls: calls that were left out, since the model's output was forecast.
+        skipped_calls: calls that did not run: those of forecast steps, and the `left_out_calls`.
+        left_out_calls: calls that another tool skipped. They are no saving of Foveate's.
         work: its arithmetic over dense attention's, with selection and checks; profiling aside.
-        keep: the mean share of keys in the sparse calls, or None if there were none.
+        keep: the mean keep ratio in the sparse calls, or None if there were none.
         error: the largest relative error that was expected of sparse attention alone, if any.
         sparsity: for each head, the share of keys beyond those that hold 90% of a query's mass.
             It and `recall` are moving averages from training, and None without it.
@@ -88,6 +103,7 @@ class BlockReport:
     group_error: tuple[float, float] | None
     layout: str | None = None
     loads: tuple[float, ...] | None = None
+    left_out_calls: int = 0
 
     @property
     def calls(self) -> int:
@@ -123,12 +139,13 @@ class Report:
 
     @property
     def _calls(self) -> int:
-        return sum(block.calls for block in self.blocks)
+        """Those that were Foveate's to answer."""
+        return sum(block.calls - block.left_out_calls for block in self.blocks)
 
     @property
     def work(self) -> float:
         """The arithmetic of all calls, as a share of dense attention's."""
-        total = sum(block.work * block.calls for block in self.blocks)
+        total = sum(block.work * (block.calls - block.left_out_calls) for block in self.blocks)
         return total / self._calls if self._calls else 1.0
 
     @property
@@ -139,22 +156,25 @@ class Report:
 
     def __str__(self) -> str:
         if not self._calls:
-            return "Foveate: no attention has run yet"
+            return f"Foveate: {self.request or 'no attention has run yet'}"
         sections = self._opening(), self._by_block(), self._schedules(), self._ranks()
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     def _opening(self) -> list[str]:
         backends = f" ({', '.join(self.backends)})" if self.backends else ""
-        skipped = f" and {self.skipped_calls} were skipped" if self.skipped_calls else ""
+        left_out = sum(block.left_out_calls for block in self.blocks)
+        forecast = self.skipped_calls - left_out
+        skipped = f" and {forecast} were in forecast steps" if forecast else ""
         calls = (
             f"{self.sparse_calls} of {self._calls} attention calls ran sparse{backends}{skipped}; "
             f"{self.keep:.1%} of all keys were attended exactly, for {self.work:.1%} of the work"
         )
+        if left_out:
+            calls += f". Another tool skipped {left_out} more"
         if self.request is None or not self.request.schedule:
             return [f"Foveate: {calls}"]
-        legend = f"({EXACT} all keys, {SPARSE} few keys, {FORECAST} forecast)"
-        lines = [f"Foveate: {self.request}", f"Steps: {self.request.schedule}  {legend}"]
-        return [*lines, *[f"Cache: {self.cache}"] * bool(self.cache), f"All requests: {calls}"]
+        cache = [f"Cache: {self.cache}"] if self.cache else []
+        return [f"Foveate: {self.request}", *cache, f"All requests: {calls}"]
 
     def _by_block(self) -> list[str]:
         trained = any(block.sparsity for block in self.blocks)

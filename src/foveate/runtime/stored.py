@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Protocol
 
 from torch import Tensor
 
@@ -34,3 +36,30 @@ def read_config(folder: Path) -> Config:
 
 def read_state(folder: Path) -> dict[str, Tensor]:
     return read_tensors(folder / NAME, *_FORMAT)
+
+
+class HasState(Protocol):
+    """A `Handle`."""
+
+    @property
+    def config(self) -> Config: ...
+
+    def state_dict(self) -> dict[str, Tensor]: ...
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None: ...
+
+
+def load_into(handle: HasState, folder: Path) -> None:
+    """The state in a folder, if it has the handle's selector. It may be for one model of two."""
+    if read_config(folder).selector != handle.config.selector:
+        return
+    state, own, second = read_state(folder), handle.state_dict(), "transformer_2."
+    held = {name.startswith(second) for name in state if name != "version"}
+    if len(held) == 1 and any(name.startswith(second) for name in own):
+        state = {name: x for name, x in own.items() if name.startswith(second) not in held} | state
+    elif held == {True}:
+        state = {name.removeprefix(second): x for name, x in state.items()}
+    try:
+        handle.load_state_dict(state)
+    except ValueError as error:
+        raise ValueError(f"{folder / NAME}: {error}") from None

@@ -15,7 +15,7 @@ from foveate.generate.compare import compare_subject
 from foveate.generate.loading import load_sampler
 from foveate.generate.subjects import of_sampler
 from foveate.policy.config import changed
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from foveate.train.metrics import read_metrics
 from foveate.train.presets import default_preset, hurried
 from foveate.train.report import write_report

@@ -118,7 +118,7 @@ class Loop:
         elif self.recipe.base is not None and (base / stored.NAME).is_file():
             same_size = stored.read_config(base).rank == settings.attention.rank
             if same_size:
-                handle._load_stored(base)
+                stored.load_into(handle, base)
         return handle
 
     def finish(self) -> None:

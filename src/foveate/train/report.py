@@ -11,7 +11,7 @@ from foveate.generate.loading import load_sampler, loaded_subject
 from foveate.generate.requests import Request
 from foveate.report.gaze import Point
 from foveate.report.page import write_page
-from foveate.runtime.runner import Variant
+from foveate.runtime.model import Variant
 from foveate.train.metrics import read_metrics
 
 

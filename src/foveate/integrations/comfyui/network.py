@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from foveate.integrations.comfyui.families import Family, grid_of
+from foveate.integrations.inference import plan_call
 from foveate.integrations.spec import Arguments
-from foveate.runtime.call import Call
+from foveate.policy.reasons import Reason
+from foveate.runtime.call import ModelCall
 from foveate.runtime.operators import Layer
 from foveate.runtime.runner import Runner
 
@@ -26,7 +28,9 @@ class Network:
 
     def __init__(self, base: Any, family: Family, runner: Runner) -> None:
         self.base, self.family, self.runner = base, family, runner
-        self.layers = [Layer(runner, n, self._dense) for n in range(len(runner.model.names))]
+        self.layers = [
+            runner.model.add_layer(n, self._dense) for n in range(len(runner.model.shape.names))
+        ]
         self._signature = inspect.signature(type(base.diffusion_model).forward)
         self._next: Layer | None = None
         self._attention: Callable[..., Tensor] | None = None
@@ -49,18 +53,18 @@ class Network:
         call = self._describe({**bound.arguments, **bound.arguments.get("kwargs", {})}, options)
         attend = functools.partial(self._attend, options.get(OVERRIDE))
         own = {**options, OVERRIDE: attend}
-        turn, output, self._tokens = self.runner.begin(call), None, math.prod(call.grid)
+        planned, output, self._tokens = plan_call(self.runner, call), None, math.prod(call.grid)
         try:
-            if turn.running is not None:
+            if planned.context is not None:
                 named = {name: own if x is options else x for name, x in kwargs.items()}
                 output = executor(*(own if x is options else x for x in args), **named)
         finally:
             self.runner.leave()
             self.leave()
-        return self.runner.finish(turn, call, output)
+        return self.runner.finish(planned, output)
 
     @torch.compiler.disable
-    def _describe(self, given: Arguments, options: Mapping[str, Any]) -> Call:
+    def _describe(self, given: Arguments, options: Mapping[str, Any]) -> ModelCall:
         from comfy.ldm.modules.attention import optimized_attention
 
         model, patcher = self.base.diffusion_model, self.base.current_patcher
@@ -71,18 +75,18 @@ class Network:
         # LoRAs that are hooked to a condition change their strength by keyframes.
         hooks = getattr(patcher.current_hooks, "hooks", ())
         grid = grid_of(model, given["x"])
-        return Call(
+        return ModelCall(
             given["x"],
             grid,
             lambda: float(options["sigmas"].max()),
             conditions,
-            (patcher.patches_uuid, [hook.strength for hook in hooks]),
+            lambda: (patcher.patches_uuid, [hook.strength for hook in hooks]),
             {},
             trains=False,
             video_start=self.family.start(model, given, grid),
             other_cache="EasyCache" if "easycache" in options else None,
             may_skip=True,
-            dense_backend=optimized_attention.__name__,
+            dense_kernel=optimized_attention.__name__,
         )
 
     @torch.compiler.disable
@@ -107,9 +111,9 @@ class Network:
             ]
             key_mask = None if mask is None else self._key_mask(mask)
             if mask is not None and key_mask is None:
-                layer.pass_by("its mask is not one of keys alone")
+                layer.pass_by(Reason.MASK_NOT_OF_KEYS)
             elif q.shape != k.shape or inputs[0].shape[1] < self._tokens or "scale" in kwargs:
-                layer.pass_by("it is not the plain self-attention of the whole video")
+                layer.pass_by(Reason.NOT_SELF_ATTENTION)
             else:
                 shapes = {"skip_reshape": True, "skip_output_reshape": False}
                 self._attention = functools.partial(attention, **kwargs | shapes)

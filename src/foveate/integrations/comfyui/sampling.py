@@ -14,10 +14,12 @@ from foveate.integrations.comfyui.families import family_of, grid_of, heads_of
 from foveate.integrations.comfyui.network import Network
 from foveate.integrations.spec import Arguments, ModelSpec, self_attentions
 from foveate.policy.config import Config, changed
-from foveate.policy.storage import CARD_SHARE, Taken
+from foveate.policy.storage import GPU_SHARE, ResidentBytes
 from foveate.runtime.handle import Handle
-from foveate.runtime.runner import Variant
-from foveate.runtime.workload import Model
+from foveate.runtime.model import ModelInfo, Variant
+from foveate.runtime.runner import make_runners
+from foveate.runtime.stats import Stats
+from foveate.runtime.workload import ModelShape
 
 _HEADROOM = 1.5  # ComfyUI batches conditions while this many times their need is free
 _UNPLANNED = "Foveate's attention ran outside ComfyUI's sampler"
@@ -52,7 +54,7 @@ def _room(guider: Any, noise: Tensor, shape: tuple[int, int, int]) -> dict[str, 
     # A residual in 16 bits and a selection for each of two guidance branches, and a little more.
     tokens = math.prod(grid_of(model.diffusion_model, noise))
     full = 2.2 * batch * tokens * shape[0] * shape[1] * (2 * shape[2] + tokens / 1024)
-    room = max(0.0, min(spare - need, CARD_SHARE * spare, full))
+    room = max(0.0, min(spare - need, GPU_SHARE * spare, full))
     if room:  # idle models make way, so that the video does not depend on what was loaded
         own = [each for each in memory.current_loaded_models if each.currently_used]
         memory.free_memory(need + room, device, own)
@@ -89,9 +91,12 @@ class Accelerator:
         heads = heads_of(next(iter(attentions.values())))
         weights = sum(w.numel() for w in base.diffusion_model.parameters())
         config = changed(self.config, **_room(guider, noise, (len(attentions), *heads)))
-        described = Model(list(attentions), *heads, weights, _UNPLANNED)
-        handle = Handle(config, self.variant, {"": described}, Taken, None)
-        network = Network(base, family, handle._runners[""])
+        described = ModelInfo(ModelShape(list(attentions), *heads, weights), _UNPLANNED)
+        runners = make_runners(
+            config, self.variant, {"": described}, ResidentBytes, stats := Stats()
+        )
+        handle = Handle(config, runners, stats, ExitStack())
+        network = Network(base, family, runners[""])
         # These options are a copy, which the sampler has made for itself.
         options = extra["model_options"]["transformer_options"]
         add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "foveate", network.run, options)

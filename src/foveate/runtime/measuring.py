@@ -1,0 +1,147 @@
+"""How a layer measures its error in a denoising step, by exact attention of a few queries."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveate.devices import resident
+from foveate.ops import repair
+from foveate.ops.dense import attention_of_few
+from foveate.ops.order import STRETCHES, spread
+from foveate.ops.placement import PROBED_QUERIES, View
+from foveate.ops.probe import probe, sampled_groups, try_selections
+from foveate.ops.rounding import rounded
+from foveate.policy.layer_history import PROBE_KEEP
+from foveate.policy.plans import LayerPlan, StepPlan
+from foveate.policy.shapes import Array
+from foveate.runtime.context import LayerCall
+from foveate.runtime.probes import Probes
+
+PROBED_GROUPS = 4
+"""Groups of queries on which a dense layer tries sparse attention."""
+
+_ORDER_LAYERS = 4  # that try every token order
+_REPAIR_SAMPLES = 8  # samples of rows that the repairs take in turn
+
+
+class ProbeSelection(NamedTuple):
+    """The keys that a leading CFG branch probed, and their order by content."""
+
+    selection: Tensor
+    order: Tensor | None
+
+
+@resident
+def _repair_rows(tokens: int, turn: int) -> Tensor:
+    """Rows from all over a video: a third that are probed, and then those for the repair's fit."""
+    rows = spread(3 * PROBED_QUERIES, tokens, torch.device("cpu"), turn)
+    return torch.cat([rows[first::3] for first in range(3)])
+
+
+@dataclass(frozen=True, eq=False)
+class Meter:
+    """Adds the measurements of one pass to its `probes`.
+
+    Attributes:
+        step: picks the queries, so that each step measures other ones.
+        selections: by layer, those of this step's probes that the CFG branches share.
+        tries_int8: probes also try q and k in INT8.
+        tries_int8_transfers: each layer tries what INT8 between nodes would do.
+    """
+
+    plan: StepPlan
+    tail: bool
+    probes: Probes
+    step: int
+    batched_branches: int
+    selections: dict[int, ProbeSelection]
+    tries_int8: bool
+    tries_int8_transfers: bool
+
+    def for_all_branches(self, x: Tensor) -> Tensor:
+        """`x` of the batch's first CFG branch, repeated for the others."""
+        count = self.batched_branches
+        return x.repeat(count, *[1] * (x.ndim - 1)) if count > 1 else x
+
+    def shared_order(self, layer: int, plan: LayerPlan) -> Tensor | None:
+        shared = self.selections.get(layer) if plan.shares_selection else None
+        return None if shared is None else shared.order
+
+    def measure(self, call: LayerCall, plan: LayerPlan, order: Tensor | None, out: Tensor) -> None:
+        """Measure the error of `out`, after any repair. Where it is exact, run any probe."""
+        placement = call.placement
+        if self.tries_int8_transfers:
+            self._try_int8_transfers(call)
+        if plan.error is not None and self.plan.repairs:
+            self._repair(call, out)
+        elif plan.error is not None:
+            exact = placement.probe(call.inputs, call.selector.backend).float()
+            self.probes.add(call.layer, placement.heads, exact, placement.probed_rows(out) - exact)
+        elif plan.probes_sparse:
+            view = placement.view(call.inputs, call.selector)
+            exact, error, *_ = self._try_sparse(call.layer, plan, view, order, PROBED_GROUPS)
+            self.probes.add(call.layer, view.heads, exact, error)
+            if self.plan.tries_token_orders:
+                self._try_token_orders(call, view, by_content=order is not None)
+
+    def add_anchor(self, call: LayerCall, exact: Tensor, residual: Tensor) -> None:
+        rows, missed = map(call.placement.probed_rows, (exact, residual))
+        self.probes.add(call.layer, call.placement.heads, rows, rows * 0, missed)
+
+    def add_far_groups(self, layer: int, parts: Tensor) -> None:
+        self.probes.far[layer] += parts[: self.probes.far.shape[1]]
+
+    def probe_now(self, call: LayerCall, plan: LayerPlan, order: Tensor | None) -> Array:
+        """The squares that `attention.decide_layer` takes. This waits for the GPU."""
+        view = call.placement.view(call.inputs, call.selector)
+        tried = self._try_sparse(call.layer, plan, view, order, 2 * PROBED_GROUPS)
+        return tried.square().sum((2, 4)).transpose(0, 1).double().cpu().numpy()
+
+    def _try_sparse(
+        self, layer: int, plan: LayerPlan, view: View, order: Tensor | None, count: int
+    ) -> Tensor:
+        """`try_selections` on `count` groups."""
+        groups, rows = sampled_groups(view.layout, self.step, count)
+        if layer not in self.selections or not plan.shares_selection:
+            videos = len(view.q) // self.batched_branches
+            asked = view.q[:videos], view.k[:videos], view.layout, groups, (PROBE_KEEP,)
+            selection = self.for_all_branches(view.selector.try_shares(*asked))
+            self.selections[layer] = ProbeSelection(selection, order)
+        selection = self.selections[layer].selection
+        tried = try_selections(view, rows, selection, self.tail, self.tries_int8)
+        if self.tries_int8:
+            self.probes.int8[layer] = tried[::2].flatten(1).square().sum(1)
+        return tried
+
+    def _try_token_orders(self, call: LayerCall, view: View, by_content: bool) -> None:
+        apart = max(1, len(self.plan.layers) // _ORDER_LAYERS)
+        if call.layer % apart != apart // 2:
+            return
+        errors = self.probes.token_orders
+        for number, stretch in enumerate(STRETCHES):
+            layout = call.placement.raster_layout(stretch)
+            layout = layout._replace(keys=view.layout.keys) if by_content else layout
+            found = probe(view._replace(layout=layout), (PROBE_KEEP,), self.tail, self.step)
+            norm, square = found.sum(1)
+            errors[number] += (square / norm).to(errors.device)
+
+    def _try_int8_transfers(self, call: LayerCall) -> None:
+        (q, k, v), backend = map(rounded, call.inputs), call.selector.backend
+        exact = call.placement.probe(call.inputs, backend).float()
+        error = rounded(call.placement.probe((q, k, v), backend)) - exact
+        self.probes.int8[call.layer] = torch.stack([exact, error]).flatten(1).square().sum(1)
+
+    def _repair(self, call: LayerCall, out: Tensor) -> None:
+        """The error is measured on other queries than those of the fit."""
+        (q, k, v), placement = call.inputs, call.placement
+        video = placement.layout.video(out)
+        rows = _repair_rows(q.device, video.shape[1], self.step % _REPAIR_SAMPLES)
+        queries = placement.layout.video(q).index_select(1, rows)
+        exact, cut = attention_of_few(queries, k, v, placement.key_mask(k)), len(rows) // 3
+        fitted = repair.fit(video.index_select(1, rows[cut:]), exact[:, cut:])
+        call.selector.backend.repair(video, *fitted)
+        probed = exact[:, :cut].float()
+        error = video.index_select(1, rows[:cut]) - probed
+        self.probes.add(call.layer, placement.heads, probed, error)
