@@ -184,6 +184,6 @@ def test_a_refusal_leaves_nothing_patched():
 )
 def test_every_kind_of_scheduler_gives_levels_that_fall_from_noise(scheduler):
     scheduler.set_timesteps(20)
-    _, levels, timesteps, *_ = schedule_of(scheduler)
+    _, levels, timesteps, *_ = schedule_of(scheduler, 1.0)
     assert 0.85 < levels[0] <= 1 and 0 <= levels[-1] < 0.5
     assert all(list(each) == sorted(each, reverse=True) for each in (levels, timesteps))

@@ -14,6 +14,7 @@ from foveate.policy import attention
 from foveate.policy.config import is_dense
 from foveate.policy.plans import Action, LayerPlan
 from foveate.policy.reasons import Reason
+from foveate.runtime.predictions import Predictions
 from tests import oracle
 
 
@@ -21,6 +22,11 @@ def held_bytes():
     """On the device, in all attention caches that are alive."""
     stashes = [s for each in gc.get_objects() if type(each) is Stored for s in each._stashes]
     return sum(stash._held.nbytes for stash in stashes if stash._held is not None)
+
+
+def holds_predictions():
+    """Whether any request that is alive has stored one."""
+    return any(each._stored for each in gc.get_objects() if type(each) is Predictions)
 
 
 @contextmanager

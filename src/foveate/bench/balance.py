@@ -6,7 +6,6 @@ keys in turn, with selection, forward and backward. Transfers are not included.
 
 import math
 import random
-import time
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -76,14 +75,6 @@ def times(job: Job, shares: tuple[float, ...], split: Split, owned: Owned) -> li
     sizes = [sum(job.shards[rank] for rank in split.row(part)) for part in range(split.parts)]
     places = map(split.place, range(RANKS))
     return [rank_ms(sizes, part, [shares[h] for h in owned[column]]) for part, column in places]
-
-
-def planning_seconds(ranks: int = 128, layers: int = 42) -> float:
-    nodes, shards = tuple(rank // 8 for rank in range(ranks)), shard_sizes(520_000, ranks, GROUP)
-    job, start = Job(Cluster(), nodes, shards, 1, 256, 2, backward=True), time.perf_counter()
-    for layer in range(layers):
-        choose(job, Block(24, skewed(24, layer)), all_splits(ranks))
-    return time.perf_counter() - start
 
 
 def imbalances(heads: int, tokens: int, draws: int = 3) -> Iterator[tuple[float, float]]:

@@ -165,9 +165,10 @@ def _print_curves(results: dict[str, Any]) -> None:
 
 
 def _balance(cases: list[tuple[int, int]]) -> None:
-    from foveate.bench import balance
+    from foveate.bench import balance, planning
 
-    print(f"Planning 128 ranks and 42 blocks took {balance.planning_seconds():.2f} s")
+    print(f"Planning a step of 60 blocks of 40 heads took {planning.step_milliseconds():.1f} ms")
+    print(f"Planning 128 ranks and 42 blocks took {planning.layout_seconds():.2f} s")
     for heads, tokens in cases or ((40, 75_600), (24, 118_800), (12, 75_600)):
         for planned, by_index in balance.imbalances(heads, tokens):
             print(

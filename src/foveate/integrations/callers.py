@@ -13,6 +13,7 @@ from diffusers import DiffusionPipeline, ModularPipeline
 from tqdm import tqdm
 
 _PIPELINES = DiffusionPipeline, ModularPipeline
+_GUIDERS = "guider", "guider_2", "audio_guider"
 _GUIDANCE_FLAGS = (
     "do_classifier_free_guidance",
     "do_true_cfg",
@@ -40,7 +41,7 @@ class Caller(NamedTuple):
 
     @property
     def guiders(self) -> list[Any]:
-        found = (getattr(self.pipeline, name, None) for name in ("guider", "audio_guider"))
+        found = (getattr(self.pipeline, name, None) for name in _GUIDERS)
         return [guider for guider in found if guider is not None]
 
     @property
@@ -50,7 +51,9 @@ class Caller(NamedTuple):
             return any(guider.num_conditions > 1 for guider in guiders)
         if flags := [flag for flag in map(self.flag, _GUIDANCE_FLAGS) if flag is not None]:
             return any(flags)
-        # diffusers' own pipelines have a guider or a flag unless they never guide.
+        if isinstance(scale := self.variables.get("guidance_scale"), (int, float)):
+            return scale > 1
+        # diffusers' own pipelines show it in one of those ways unless they never guide.
         return not type(self.pipeline).__module__.startswith("diffusers.")
 
 

@@ -37,7 +37,7 @@ class PipelineCall:
         """Follow the scheduler to the step of a model call. False if it does not say which."""
         scheduler, request = getattr(caller.pipeline, "scheduler", None), self.request
         if not self._has_schedule or getattr(scheduler, "timesteps", None) is not self._timesteps:
-            self._begin_schedule(caller, scheduler)
+            self._begin_schedule(caller, scheduler, call.timestep)
         index = step_index(scheduler)
         # A pipeline may step copies of its scheduler, whose own index then stands still.
         if index is not None and index == self._index and call.timestep != request.last_timestep:
@@ -50,9 +50,11 @@ class PipelineCall:
         self._index, request.last_timestep = index, call.timestep
         return True
 
-    def _begin_schedule(self, caller: Caller, scheduler: Any) -> None:
+    def _begin_schedule(self, caller: Caller, scheduler: Any, timestep: float) -> None:
         self.end_schedule()
-        schedule = schedule_of(scheduler, caller.is_guided, caller.variables.get("eta") or 0.0)
+        schedule = schedule_of(
+            scheduler, timestep, caller.is_guided, caller.variables.get("eta") or 0.0
+        )
         self._timesteps, self._has_schedule = getattr(scheduler, "timesteps", None), True
         self._sigmas = sigmas_and_timesteps(scheduler)[0] if schedule.sigmas else []
         if type(caller.pipeline).__name__ in _STOP_A_STEP_EARLY and self._sigmas:
@@ -107,7 +109,8 @@ def label_of(name: str | None, caller: Caller | None) -> CallLabel:
         batched = None if caller is None else caller.flag("do_classifier_free_guidance")
         return CallLabel(name, branches=None if batched is None else 1 + batched)
     if caller is not None and caller.guiders:  # which makes one call for each branch
-        return CallLabel(name or caller.guiders[0].get_state()["count_prepared"], branches=1)
+        numbers = tuple(guider.get_state()["count_prepared"] for guider in caller.guiders)
+        return CallLabel(name or numbers, branches=1)
     # A name of the user's own may stand for a batch of branches.
     is_single = name is not None and name.startswith(("cond", "uncond")) and caller is not None
     return CallLabel(name, branches=1 if is_single else None)

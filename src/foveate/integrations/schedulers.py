@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from foveate.integrations.spec import TIMESTEPS
-from foveate.policy.sigmas import Schedule
+from foveate.policy.sigmas import ROUNDED_TIMESTEP, Schedule
 
 # A scheduler whose `step` takes a generator adds noise, unless it is listed here. These do so only
 # under the options that `_is_stochastic` reads.
@@ -22,7 +22,6 @@ _USUALLY_DETERMINISTIC = {
     "EulerDiscreteScheduler",
     "FlowMatchEulerDiscreteScheduler",
     "FlowMatchHeunDiscreteScheduler",
-    "HeliosDMDScheduler",
     "HeliosScheduler",
     "LTXEulerAncestralRFScheduler",
     "MiniMaxH3Scheduler",
@@ -30,7 +29,7 @@ _USUALLY_DETERMINISTIC = {
 
 
 def sigmas_and_timesteps(scheduler: Any) -> tuple[list[float], list[float]]:
-    """For each of the scheduler's timesteps: its sigma, and what the model's spec reads from it."""
+    """For each of the scheduler's timesteps: its sigma, and itself over that of pure noise."""
     timesteps = getattr(scheduler, "timesteps", None)
     if not isinstance(timesteps, torch.Tensor) or timesteps.ndim != 1:
         return [], []
@@ -46,14 +45,15 @@ def sigmas_and_timesteps(scheduler: Any) -> tuple[list[float], list[float]]:
         sigmas = (1 - kept).sqrt() / (kept.sqrt() + (1 - kept).sqrt())
     elif len(own) == len(given) > 0:
         sigmas = own / (1 + own) if own.max() > 1.01 else own
-        # A model whose timesteps are on another scale has a spec that gives its sigma.
-        given = given if (sigmas - given).abs().max() < 2 / TIMESTEPS else sigmas
     return sigmas.clamp(0, 1).tolist(), given.tolist()
 
 
-def schedule_of(scheduler: Any, guided: bool = True, eta: float = 0.0) -> Schedule:
-    """`eta` is the pipeline's argument, by which DDIM adds noise."""
+def schedule_of(scheduler: Any, timestep: float, guided: bool = True, eta: float = 0.0) -> Schedule:
+    """`timestep` is the model's at the first step. By the pipeline's `eta`, DDIM adds noise."""
     sigmas, timesteps = sigmas_and_timesteps(scheduler)
+    # A model whose timesteps are on another scale has a spec that gives its sigma.
+    if sigmas and min(abs(each - timestep) for each in timesteps) >= ROUNDED_TIMESTEP:
+        timesteps = sigmas
     # Schedulers of Heun's kind list a sigma twice, and some list a last 0.
     steps = {sigma: timestep for sigma, timestep in zip(sigmas, timesteps, strict=True) if sigma}
     if list(steps) != sorted(steps, reverse=True):

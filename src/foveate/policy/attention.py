@@ -9,6 +9,7 @@ In the shapes below, `steps` counts those computed steps, of which the present o
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -76,30 +77,36 @@ def plan_layers(setup: Setup, history: LayerHistory, outlook: Outlook) -> tuple[
     return tuple(plans)
 
 
-def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> Array:
-    """`[..., layers, heads]`: the keep ratios at which more keys cost as much as they save.
+def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> tuple[Array, Array]:
+    """The keep ratios `[..., layers, heads]` at which more keys cost as much as they save.
 
     `price_in_keys` `[..., layers]` is the cost of a `head_mse` of 1, over the time for all keys.
+    The second result `[..., layers]` is the sum of `head_mse` at those keep ratios.
     """
-    config = setup.config
-    if config.dispatch == "sparse":
-        return np.full((*price_in_keys.shape, setup.heads), config.keep or DEFAULT_KEEP)
+    config, most = setup.config, 1.0
     least = np.full(head_mse.shape, config.keep or LEAST_KEEP)
-    if config.mass and config.selector == "learned":
+    if config.dispatch == "sparse":
+        least[:] = most = config.keep or DEFAULT_KEEP
+    elif config.mass and config.selector == "learned":
         for row, learnt in zip(least, setup.learnt.budgets, strict=False):
             np.maximum(row, learnt.keep if learnt else 0, out=row)
-    if not setup.rules.uneven_heads:
-        head_mse = np.full(head_mse.shape, head_mse.mean())
-    # The root is taken of each factor, since their product is a much larger array.
+    assumed = head_mse if setup.rules.uneven_heads else np.full(head_mse.shape, head_mse.mean())
+    # A keep ratio is a head's factor times a price's. Powers are taken of those, not of the much
+    # larger array of their products.
     root, slope = 1 / (1 + ERROR_DECAY), ERROR_DECAY * PROBE_KEEP**ERROR_DECAY * setup.heads
-    return ((slope * head_mse) ** root * price_in_keys[..., None] ** root).clip(least, 1)
+    by_head, by_price = (slope * assumed) ** root, price_in_keys[..., None] ** root
+    keep = by_head * by_price
+    decayed = by_head**ERROR_DECAY * by_price**ERROR_DECAY
+    keep.clip(least, most, out=keep)
+    decayed.clip(least**ERROR_DECAY, most**ERROR_DECAY, out=decayed)
+    return keep, np.divide(head_mse, decayed, out=decayed).sum(-1) * PROBE_KEEP**ERROR_DECAY
 
 
 def _sparse_option(setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook) -> _Option:
     """Sparse attention with no anchor. Its cost is `[steps, layers]`."""
     price = outlook.prices[:, None] * history.cfg_gain
-    keep = _best_keep_ratios(setup, history.head_mse, price / costs.per_key)
-    return _Option(costs.sparse(keep.mean(-1)) + price * history.mse_at(keep), keep)
+    keep, mse = _best_keep_ratios(setup, history.head_mse, price / costs.per_key)
+    return _Option(costs.sparse(keep.mean(-1)) + price * mse, keep)
 
 
 def _anchor_gain(setup: Setup, history: LayerHistory, age: Array) -> Array:
@@ -108,29 +115,27 @@ def _anchor_gain(setup: Setup, history: LayerHistory, age: Array) -> Array:
 
 
 def _price_of_reuse(
-    setup: Setup, history: LayerHistory, outlook: Outlook, anchored_at: Array
+    setup: Setup, history: LayerHistory, outlook: Outlook, anchored_at: Array | float
 ) -> Array:
-    """`[..., last step, layers]`: the cost of a `head_mse` of 1, summed over the steps served.
-
-    The anchors are at the positions `anchored_at` `[..., layers]`.
-    """
-    age = anchored_at[..., None, :] - outlook.positions[:, None]
-    return (outlook.prices[:, None] * _anchor_gain(setup, history, age) * (age >= 0)).cumsum(-2)
+    """`[last step, layers]`: the cost of a `head_mse` of 1, summed over the steps served."""
+    age = anchored_at - outlook.positions[:, None]
+    return (outlook.prices[:, None] * _anchor_gain(setup, history, age) * (age >= 0)).cumsum(0)
 
 
 def _new_anchor_option(
-    setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook
+    setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook, step: int
 ) -> _Option:
-    """An anchor and its reuse. The cost is `[its step, the last step that it serves, layers]`."""
-    steps = np.arange(len(outlook.positions))
-    served = (steps - steps[:, None] + 1).clip(1)[..., None]
-    anchored_at = outlook.positions[:, None] + np.zeros(history.layers)
-    price = _price_of_reuse(setup, history, outlook, anchored_at)
-    keep = _best_keep_ratios(setup, history.head_mse, price / (served * costs.per_key))
+    """An anchor at `step`, and its reuse.
+
+    The cost is `[steps - step, layers]`, by the last step that it serves.
+    """
+    price = _price_of_reuse(setup, history, outlook, outlook.positions[step])[step:]
+    served = np.arange(1, len(price) + 1)[:, None]
+    keep, mse = _best_keep_ratios(setup, history.head_mse, price / (served * costs.per_key))
     anchoring = costs.anchoring * (leading_share(outlook.calls) if setup.share_across_cfg else 1)
     fetching = setup.far_cost * setup.storage.far / 2
     time = anchoring + fetching + served * costs.attending(keep.mean(-1))
-    return _Option(time + price * history.mse_at(keep), keep)
+    return _Option(time + price * mse, keep)
 
 
 def _stored_anchor_cost(
@@ -144,15 +149,15 @@ def _stored_anchor_cost(
     return np.where(np.isnan(history.anchored_at), np.inf, cost)
 
 
-def _cost_to_finish(without_anchor: Array, with_anchor: Array) -> Array:
+def _cost_to_finish(without_anchor: Array, with_anchor: Sequence[Array]) -> Array:
     """`[steps + 1, layers]`: the least cost from each step on, with no anchor stored before it.
 
-    The arguments are `[steps, layers]` and, as in `_new_anchor_option`, `[steps, steps, layers]`.
+    `without_anchor` is `[steps, layers]`, and `with_anchor` has each step's `_new_anchor_option`.
     """
     steps, layers = without_anchor.shape
     rest = np.zeros((steps + 1, layers))
     for step in reversed(range(steps)):
-        anchored = (with_anchor[step, step:] + rest[step + 1 :]).min(0)
+        anchored = (with_anchor[step] + rest[step + 1 :]).min(0)
         rest[step] = np.minimum(without_anchor[step] + rest[step + 1], anchored)
     return rest
 
@@ -174,14 +179,14 @@ def _cheapest_actions(
     sparse, sparse_keep = _sparse_option(setup, costs, history, outlook)
     if setup.storage.bands:  # sparse attention with no anchor would fetch every far group
         sparse = np.where(may_anchor, np.inf, sparse)
-    new_anchor, anchor_keep = _new_anchor_option(setup, costs, history, outlook)
-    new_anchor = np.where(may_anchor, new_anchor, np.inf)
+    anchors = [_new_anchor_option(setup, costs, history, outlook, n) for n in range(len(sparse))]
+    new_anchor = [np.where(may_anchor, option.cost, np.inf) for option in anchors]
     stored = np.where(may_anchor, _stored_anchor_cost(setup, costs, history, outlook), np.inf)
 
     later = _cost_to_finish(np.minimum(dense, sparse), new_anchor)[1:]
     anchor_now = new_anchor[0] + later
     totals = dense + later[0], sparse[0] + later[0], anchor_now.min(0), (stored + later).min(0)
-    anchor_keep = anchor_keep[0, anchor_now.argmin(0), layers]
+    anchor_keep = anchors[0].keep[anchor_now.argmin(0), layers]
     keep = np.ones_like(anchor_keep), sparse_keep[0], anchor_keep, history.anchor_keep
     return np.stack(totals).argmin(0), np.stack(keep)
 
@@ -247,8 +252,8 @@ def decide_layer(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
     by_video = relative(squares, squares[:, :1].sum(2, keepdims=True))
     _, head_mse, *int8_mse = by_video[by_video[:, 1].sum(1).argmax()]
     costs = setup.costs
-    keep = _best_keep_ratios(setup, head_mse[None], np.array([plan.price / costs.per_key]))[0]
-    mse = float(head_mse @ (keep / PROBE_KEEP) ** -ERROR_DECAY)
+    best = _best_keep_ratios(setup, head_mse[None], np.array([plan.price / costs.per_key]))
+    keep, mse = best[0][0], float(best[1][0])
     # The probe has already ordered the keys.
     time = costs.sparse(float(keep.mean())) - costs.ordering * setup.by_content
     if time + plan.price * mse >= costs.dense:

@@ -109,10 +109,10 @@ class RequestState:
 
     @property
     def is_step_complete(self) -> bool:
-        """Whether every call of the step before has been made in this step too."""
-        windows = self.windows()
+        """Whether every call of the step before has been made in this evaluation too."""
+        branches = (branch for window in self.windows() for branch in window.branches)
         known = any(each.earlier_steps for each in self.trajectories)
-        return known and all(x.is_complete and x.called.step == self.now.step for x in windows)
+        return known and all(branch.called == self.now for branch in branches)
 
     # Steps
 
