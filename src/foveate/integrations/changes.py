@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 _SAMPLED = 16  # values of each weight
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LORA_STATE = "active_adapters", "merged_adapters", "disable_adapters", "scaling"
 _MOVING_WEIGHTS = "group_offloading", "layerwise_casting"  # hooks that change no result
 
@@ -30,7 +31,7 @@ class ModelState(NamedTuple):
 
     def fingerprint(self) -> Hashable:
         """`version` misses a write through `.data`, as in a LoRA's hot swap, so values are read."""
-        return self.version, _sorted_sample(self.weights)
+        return self.version, _checksum(self.weights)
 
 
 def _is_readable(weight: Tensor) -> bool:
@@ -68,26 +69,34 @@ def fingerprint_of(model: nn.Module) -> Hashable:
     return state_of(model).fingerprint()
 
 
+def _joined(samples: Iterable[Tensor]) -> list[Tensor]:
+    """One tensor for each device and precision. Unbroken samples are joined by a single kernel."""
+    groups: dict[object, list[Tensor]] = {}
+    for sample in samples:
+        groups.setdefault((sample.device, sample.dtype), []).append(sample)
+    return [torch.cat(each) for each in groups.values()]
+
+
 @torch.no_grad()
-def _sorted_sample(weights: Iterable[Tensor]) -> bytes:
-    """A few values of every weight, rounded to bfloat16 so that float32 gives the same ones."""
-    samples: dict[object, list[Tensor]] = {}
-    for weight in weights:
-        # Unbroken samples of one type are joined by a single kernel.
-        middle = weight.numel() // 2
-        sample = weight.flatten()[middle : middle + _SAMPLED]
-        samples.setdefault((weight.device, weight.dtype), []).append(sample)
-    joined = [torch.cat(each).to("cpu", torch.bfloat16) for each in samples.values()]
-    # Sorted, since offloading decides which weights lie where.
-    return np.sort(torch.cat(joined).float().numpy()).tobytes() if joined else b""
+def _checksum(weights: Iterable[Tensor]) -> int:
+    """Of every vector, and of the start of every matrix, wherever offloading has put them."""
+    samples = (w if w.ndim == 1 else w.as_strided([min(w.numel(), _SAMPLED)], [1]) for w in weights)
+    return sum(int(each.view(_INTEGERS[each.itemsize]).sum()) for each in _joined(samples))
 
 
+@torch.no_grad()
 def digest_of(model: nn.Module) -> str | None:
-    """Of a sample of every weight, and of the LoRAs' strengths. None if one is out of reach."""
+    """Of a sample of every weight, and of the LoRAs' strengths. None if one is out of reach.
+
+    The sample is rounded to bfloat16, so that a model has one digest in it and in float32.
+    """
     if not all(map(_is_readable, weights := list(model.parameters()))):
         return None
+    joined = _joined(w.flatten()[w.numel() // 2 :][:_SAMPLED] for w in weights)
+    # Sorted, since offloading decides which weights lie where.
+    values = np.sort(torch.cat([x.to("cpu", torch.bfloat16) for x in joined]).float().numpy())
     adapters = [each for each in state_of(model).version if isinstance(each, str)]
-    return hashlib.sha256(_sorted_sample(weights) + repr(adapters).encode()).hexdigest()[:16]
+    return hashlib.sha256(values.tobytes() + repr(adapters).encode()).hexdigest()[:16]
 
 
 def replaces_attention(attention: nn.Module) -> bool:
