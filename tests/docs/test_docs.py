@@ -26,7 +26,8 @@ def run_examples(page, folder):
     request |= {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2}
     names = {"torch": torch, "foveate": foveate, "pipe": wans.pipeline(), "request": request}
     names |= {"transformer": wans.transformer(), "folder": folder}
-    names["batches"] = names["calls"] = [wans.inputs()]
+    names |= {"batches": [wans.inputs()], "latents": wans.inputs()["hidden_states"][:1]}
+    names["prompt_embeds"], names["negative_prompt_embeds"] = torch.randn(2, 1, 5, 32)
     for example in examples(page, "python"):
         exec(example, names)
     return names["handle"].report()
@@ -36,6 +37,10 @@ def run_examples(page, folder):
 def test_the_examples_generate_through_foveate(page, tmp_path):
     report = run_examples(page, tmp_path)
     assert report.request.computed_steps and report.dense_calls
+
+
+def test_the_hand_written_sampler_gets_forecasts(tmp_path):
+    assert run_examples("docs/generating.md", tmp_path).request.forecast_steps >= 5
 
 
 def test_the_training_loop_takes_a_step_and_saves_it(tmp_path):

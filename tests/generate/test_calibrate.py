@@ -68,7 +68,7 @@ def test_the_target_is_reached_within_the_budget_and_the_check_is_true(
     assert not any("first steps" in block.dense_calls for block in report.blocks)
     with safe_open(file, "pt") as opened:
         about = json.loads(opened.metadata()["about"])
-    assert about.keys() == {*dataclasses.asdict(found), "calls", "weights"} - {"_prior"}
+    assert about.keys() == {*dataclasses.asdict(found), "calls", "weights"} - {"prior"}
 
 
 def add_lora(pipe):
@@ -97,8 +97,8 @@ def test_other_weights_loras_and_schedules_are_never_trusted_silently(pipe):
 
 def test_a_calibration_that_is_too_hopeful_is_backed_off_from(pipe):
     found = calibrated(pipe, 60, 8, guidance_scale=1)
-    rows = tuple(row._replace(sizes=row.sizes / 1e6) for row in found._prior.rows)
-    hopeful = dataclasses.replace(found, _prior=dataclasses.replace(found._prior, rows=rows))
+    steps = tuple(step._replace(head_mse=step.head_mse / 1e6) for step in found.prior.steps)
+    hopeful = dataclasses.replace(found, prior=dataclasses.replace(found.prior, steps=steps))
     with foveate.apply(pipe, calibration=hopeful, reuse=False, tolerance=0.05) as handle:
         video(pipe, 0, steps=8, guidance_scale=1)
     report = handle.report()

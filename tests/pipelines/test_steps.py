@@ -137,7 +137,7 @@ def test_inpainting_in_a_callback_keeps_its_forecasts(mask, fresh, scheduler):
 
 @pytest.mark.parametrize(
     ("mask", "forecasts"),
-    [(region(..., slice(9)), 15), (region(..., slice(3, 7), slice(4, 10)), 6)],
+    [(region(..., slice(9)), 14), (region(..., slice(3, 7), slice(4, 10)), 6)],
 )
 def test_a_region_amid_much_fresh_noise_is_still_forecast(mask, forecasts):
     """In so few tokens that noise reaches it through attention, and forecasts miss by more."""

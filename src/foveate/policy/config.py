@@ -53,7 +53,7 @@ class Config:
         cluster: a file that describes the nodes and their links, in place of what is detected.
         remote_keys: the largest share of other ranks' keys that a rank fetches. The tail covers the
             rest, so the result then depends on the layout.
-        split_guidance: in generation, run each guidance branch on half of the ranks.
+        split_guidance: in generation, run each CFG branch on half of the ranks.
     """
 
     keep: float | None = None
