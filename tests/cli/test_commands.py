@@ -9,7 +9,7 @@ import torch
 from foveate import cli
 from foveate.data.runs import Recipe
 from foveate.data.video import read_video
-from foveate.generate.fidelity import psnr
+from foveate.fidelity import psnr
 from foveate.train.presets import PRESETS
 from tests import processes
 

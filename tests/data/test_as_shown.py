@@ -9,7 +9,7 @@ from PIL import Image, ImageCms
 from foveate.data.clips import Data, survey
 from foveate.data.manifest import Clip, read_manifest
 from foveate.data.video import inspect_video, read_video, write_video
-from foveate.generate.fidelity import psnr
+from foveate.fidelity import psnr
 from foveate.generate.prompts import read_prompts
 
 GREEN = 40, 200, 60

@@ -14,7 +14,7 @@ from foveate.data.encoders import Builtin
 from foveate.data.manifest import Clip, read_manifest
 from foveate.data.text import encode_text
 from foveate.data.video import Facts, inspect_video, read_video, write_video
-from foveate.generate.fidelity import psnr
+from foveate.fidelity import psnr
 
 
 def smooth_video(frames, height=32, width=48):

@@ -12,8 +12,8 @@ from peft import LoraConfig
 from safetensors import safe_open
 
 import foveate
-from foveate.generate.calibrate import next_tolerance
-from foveate.generate.fidelity import psnr
+from foveate.fidelity import psnr
+from foveate.runtime.calibrating import next_tolerance
 from foveate.runtime.handle import Handle
 from tests import wans
 

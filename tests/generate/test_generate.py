@@ -8,8 +8,8 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from foveate import Config
 from foveate.data.video import read_video
+from foveate.fidelity import psnr, ssim
 from foveate.generate.compare import compare_subject
-from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.loading import load_sampler
 from foveate.generate.subjects import of_sampler
 from foveate.runtime.model import Variant

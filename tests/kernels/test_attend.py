@@ -67,6 +67,16 @@ def test_error_is_at_most_twice_pytorchs(backend, dtype, dim, grid, share, tail,
     check_error_rule(qkv.unbind(2), selection, layout, tail, backend)
 
 
+@pytest.mark.parametrize("backend", ["reference", *KERNELS])
+def test_a_mask_of_weights_multiplies_the_text_keys_terms(backend):
+    weights = torch.tensor([[0.0, 0.01, 0.6, 1.0, 3.0] * 8], device=DEVICE)
+    layout, selection = oracle.random_case(1, 2, (1, 9, 11), 0.3, DEVICE, weights)
+    q, k, v = (x.detach() for x in oracle.randn(1, 139, 2, 64, dtype=torch.float16, device=DEVICE))
+    exact, _ = oracle.sparse(q.double(), k.double(), v.double(), selection, layout, True)
+    out, _ = attend(q, k, v, selection, layout, True, backend_named(backend))
+    assert oracle.error(out, exact) < 1e-3
+
+
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("tokens", [1, 127, 129, 1000])
 def test_padding_gets_no_weight_when_all_logits_are_negative(backend, tokens):

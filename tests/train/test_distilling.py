@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import foveate
 from foveate import ranks
 from foveate.data import runs
+from foveate.fidelity import psnr
 from foveate.generate.compare import compare_subject
-from foveate.generate.fidelity import psnr
 from foveate.generate.loading import load_sampler, load_subject
 from foveate.runtime.model import Variant
 from foveate.train.loop import learning_rate

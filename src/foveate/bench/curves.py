@@ -14,7 +14,8 @@ from foveate.policy.budget import between
 
 FORMAT = "foveate-curves", 1
 _STYLES = {FOVEATE: ("#c2410c", "o-"), SMALL_CACHE: ("#f59e0b", "o:")}
-_STYLES |= zip(PEERS, (("#1d4ed8", "s-"), ("#047857", "^-"), ("#57534e", "v-")), strict=True)
+_PEER_COLOURS = "#1d4ed8", "#047857", "#57534e", "#0e7490", "#be185d", "#6d28d9"
+_STYLES |= zip(PEERS, zip(_PEER_COLOURS, ("s-", "^-", "v-") * 2, strict=True), strict=True)
 _STYLES |= {BY_HEADS: ("#f59e0b", "o-"), FAR_GROUPS: ("#7e22ce", "d-")}
 
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import diffusers
 from diffusers import DiffusionPipeline, ModelMixin
@@ -20,7 +20,9 @@ from foveate.runtime.handle import Handle
 from foveate.runtime.model import Variant
 
 FOVEATE, SMALL_CACHE, WITHOUT = "Foveate", "Foveate in 1 GiB", "Foveate without"
-PEERS = "SeaCache", "FirstBlockCache", "cache-dit"
+EASYCACHE, SOL, EASYCACHE_AND_SOL = "EasyCache", "Sol", "EasyCache and Sol"
+STEP_CACHES = "SeaCache", "FirstBlockCache", "cache-dit", EASYCACHE
+PEERS = *STEP_CACHES, SOL, EASYCACHE_AND_SOL
 BY_HEADS, FAR_GROUPS = "Foveate by heads", "DiTango's rule"
 _LABELS = {"int8": "eight bits"}  # as stored results and `--only` have it
 
@@ -30,7 +32,7 @@ class Method(NamedTuple):
 
     name: str
     setting: str
-    enabled: Callable[[DiffusionPipeline], AbstractContextManager[Handle | None]]
+    enabled: Callable[[Any], AbstractContextManager[Handle | None]]
 
     def __str__(self) -> str:
         return f"{self.name} {self.setting}"

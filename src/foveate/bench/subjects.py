@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from foveate.generate.subjects import Subject, of_pipeline
+from foveate.generate.subjects import Decode, Subject, of_pipeline
 
 
 def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) -> Subject:
@@ -14,11 +14,26 @@ def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) ->
 
     Each case is known by the `label` in its `about`.
     """
-    source, _, function = name.rpartition(":")
-    if not (source and function.isidentifier()) or Path(name).exists():
+    if not _is_function(name):
         return _from_model(name, prompts, video)
+    pipeline, requests, decode = call_function(name, prompts, video)
+    return _labelled(of_pipeline(pipeline, [*requests.values()], decode), [*requests])
+
+
+def _is_function(name: str) -> bool:
+    source, _, function = name.rpartition(":")
+    return bool(source) and function.isidentifier() and not Path(name).exists()
+
+
+def call_function(
+    name: str, prompts: Sequence[str], video: Mapping[str, Any]
+) -> tuple[Any, dict[str, dict[str, Any]], Decode]:
+    """The pipeline, the requests by name and the decoder that a function gives."""
+    if not _is_function(name):
+        raise ValueError(f"{name} is no function; give one as FILE.py:NAME or MODULE:NAME")
     if prompts or set(video) - {"steps"}:
         raise ValueError(f"{name} gives its own requests; only --steps can change them")
+    source, _, function = name.rpartition(":")
     if not source.endswith(".py"):
         module = vars(pkgutil.resolve_name(f"{source}:"))
     elif Path(source).is_file():
@@ -32,8 +47,7 @@ def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) ->
         raise ValueError(f"{name} must return a pipeline, its requests by name, and a decoder")
     pipeline, requests, decode = found
     steps = {"num_inference_steps": video["steps"]} if "steps" in video else {}
-    subject = of_pipeline(pipeline, [{**each, **steps} for each in requests.values()], decode)
-    return _labelled(subject, [*map(str, requests)])
+    return pipeline, {str(label): {**each, **steps} for label, each in requests.items()}, decode
 
 
 def _from_model(name: str, prompts: Sequence[str], video: Mapping[str, Any]) -> Subject:

@@ -19,14 +19,15 @@ from foveate.bench import curves
 from foveate.bench.methods import (
     FOVEATE,
     PEERS,
+    STEP_CACHES,
     Method,
     foveate_with,
     transformers_of,
 )
 from foveate.bench.suite import versions
 from foveate.devices import best_device, device_name
+from foveate.fidelity import psnr, ssim
 from foveate.files import check_writable, write_json
-from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.subjects import Case, Subject
 from foveate.ops.dense import fastest_dense
 from foveate.pipelines.weights import compile_blocks
@@ -121,7 +122,7 @@ class Bench:
             if method.name not in PEERS:
                 raise
             return {"not_applicable": f"{type(error).__name__}: {error}"[:200]}
-        if method.name in PEERS and figures["blocks_run"] == dense[1]["blocks_run"]:
+        if method.name in STEP_CACHES and figures["blocks_run"] == dense[1]["blocks_run"]:
             return {"not_applicable": "it skipped nothing"}
         pair = dense[0].to(self.device), video.to(self.device)
         decibels = psnr(*pair)
@@ -150,7 +151,7 @@ def run(
     if other := [name for name in about if results.get(name) != about[name]]:
         raise ValueError(f"{out} was made with another {other[0]}; give another --out")
     results |= {"date": datetime.date.today().isoformat()}
-    results["software"] = versions("triton", "diffusers", "cache-dit")
+    results["software"] = versions("triton", "diffusers", "cache-dit", "comfy-kitchen")
     done = {(row["method"], row["setting"], row["prompt"]) for row in results["rows"]}
     subject = load()
     bench = make_bench(subject, about["compiled"])

@@ -32,6 +32,10 @@ def bench(
     compile: Annotated[
         bool | None, _videos("The blocks; by default on a GPU.", "--compile/--no-compile")
     ] = None,
+    comfyui: Annotated[
+        Path | None,
+        Option(help="ComfyUI's folder: measure the node there, with PIPELINE or --fit."),
+    ] = None,
     balance: Annotated[
         bool, Option("--balance", help="Time each of 8 ranks' share of skewed heads instead.")
     ] = False,
@@ -69,8 +73,10 @@ def bench(
     from foveate.devices import best_device
     from foveate.files import format_of
 
+    if comfyui and (not (fit or pipeline) or calibration or cluster or compile):
+        raise ValueError("--comfyui takes --fit, or a PIPELINE with --steps and --only")
     if fit:
-        return _fit()
+        return _fit_in_comfyui(comfyui) if comfyui else _fit()
     if balance:
         return _balance([(heads or 12, math.prod(size)) for size in grids])
     if pipeline is not None or (show is not None and format_of(show) == "foveate-curves"):
@@ -80,6 +86,9 @@ def bench(
 
         if show is not None:
             results = curves.load(show)
+        elif comfyui is not None:
+            texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
+            results = _compare_in_comfyui(comfyui, str(pipeline), texts, only or (), video, out)
         else:
             with ranks.launched():
                 texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
@@ -141,6 +150,44 @@ def _compare(
     return videos.run(
         load, about, videos.chosen_methods(only, methods.all_methods() + calibrated), out
     )
+
+
+def _compare_in_comfyui(
+    folder: Path,
+    pipeline: str,
+    texts: list[str],
+    only: Sequence[str],
+    video: options.Flags,
+    out: Path,
+) -> dict[str, Any]:
+    from foveate.bench import subjects, videos
+    from foveate.bench.comfyui import host
+    from foveate.bench.comfyui import videos as in_comfyui
+
+    about = {"pipeline": pipeline, "video": video, "compiled": False, "comfyui": host.start(folder)}
+    return videos.run(
+        lambda: in_comfyui.subject_of(*subjects.call_function(pipeline, texts, video)),
+        about,
+        videos.chosen_methods(only, in_comfyui.all_methods()),
+        out,
+        in_comfyui.ComfyBench,
+    )
+
+
+def _fit_in_comfyui(folder: Path, cap_gib: int = 16) -> None:
+    from foveate.bench.comfyui import host, steps
+    from foveate.devices import best_device, device_name
+
+    if (device := best_device()).type != "cuda":
+        raise ValueError(f"--fit needs a GPU, with {cap_gib} GiB for --comfyui")
+    host.start(folder)
+    for name, template in steps.TEMPLATES.items():
+        blocks, runs = steps.measure(template, cap_gib)
+        print_table(
+            f"{name}: {blocks} blocks in {cap_gib} GiB of {device_name(device)}",
+            ("", f"seconds for {steps.STEPS} steps", "for a later step", "peak GiB"),
+            [[kind, *(f"{figure:.3f}" for figure in run[:3])] for kind, run in runs.items()],
+        )
 
 
 def _print_curves(results: dict[str, Any]) -> None:

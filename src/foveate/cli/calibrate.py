@@ -35,9 +35,10 @@ def calibrate(
         raise ValueError(f"--out must name a .safetensors file, not {out}")
     from foveate import ranks
     from foveate.files import check_writable
-    from foveate.generate.calibrate import calibrate_subject, check_request
+    from foveate.generate.calibrate import calibrate_subject
     from foveate.generate.loading import load_subject, own_prompts
     from foveate.policy.config import Config, changed
+    from foveate.runtime.calibrating import check_request
 
     check_request(len(prompt or options.PROMPTS), target)
     changed(Config(), **attention)  # a mistake shows before the weights load

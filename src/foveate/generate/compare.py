@@ -19,8 +19,8 @@ from torch import Tensor
 from foveate import ranks
 from foveate.data.video import write_video
 from foveate.devices import best_device, device_name
+from foveate.fidelity import psnr, ssim
 from foveate.files import check_writable, read_json, write_json, write_text
-from foveate.generate.fidelity import psnr, ssim
 from foveate.generate.prompts import video_name
 from foveate.generate.subjects import Case, Decode, Subject, of_pipeline
 from foveate.integrations.apply import calibrated

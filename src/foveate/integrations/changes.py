@@ -84,7 +84,6 @@ def _checksum(weights: Iterable[Tensor]) -> int:
     return sum(int(each.view(_INTEGERS[each.itemsize]).sum()) for each in _joined(samples))
 
 
-@torch.no_grad()
 def digest_of(model: nn.Module) -> str | None:
     """Of a sample of every weight, and of the LoRAs' strengths. None if one is out of reach.
 
@@ -92,11 +91,17 @@ def digest_of(model: nn.Module) -> str | None:
     """
     if not all(map(_is_readable, weights := list(model.parameters()))):
         return None
+    adapters = [each for each in state_of(model).version if isinstance(each, str)]
+    return digest_of_weights(weights, repr(adapters))
+
+
+@torch.no_grad()
+def digest_of_weights(weights: Iterable[Tensor], about: str) -> str:
+    """Of a sample of each of the `weights`, and of a text `about` how they are used."""
     joined = _joined(w.flatten()[w.numel() // 2 :][:_SAMPLED] for w in weights)
     # Sorted, since offloading decides which weights lie where.
     values = np.sort(torch.cat([x.to("cpu", torch.bfloat16) for x in joined]).float().numpy())
-    adapters = [each for each in state_of(model).version if isinstance(each, str)]
-    return hashlib.sha256(values.tobytes() + repr(adapters).encode()).hexdigest()[:16]
+    return hashlib.sha256(values.tobytes() + about.encode()).hexdigest()[:16]
 
 
 def replaces_attention(attention: nn.Module) -> bool:

@@ -63,9 +63,9 @@ def _pool(
     tl.store(weights + block, size, (head == 0) & (block < pooled))
     text_rows = tl.where((index >= 0) & (index < text), pooled + index, -1)
     if text_mask is not None:
-        shown = tl.load(text_mask + sample * text + index, text_rows >= 0, other=0) != 0
-        rows = tl.where(shown, text_start + index, rows)
-        tl.store(weights + text_rows, shown.to(tl.float32), tl.where(head == 0, text_rows, -1) >= 0)
+        weight = tl.load(text_mask + sample * text + index, text_rows >= 0, other=0).to(tl.float32)
+        rows = tl.where(weight != 0, text_start + index, rows)
+        tl.store(weights + text_rows, weight, tl.where(head == 0, text_rows, -1) >= 0)
 
     keys = load_rows(k, sample, head, rows, DIM, WIDTH).to(tl.float32)
     values = load_rows(v, sample, head, rows, DIM, WIDTH).to(tl.float32)

@@ -86,7 +86,8 @@ def _list_keys(
         taken = count_bits(tl.load(bits + 2 * key, key < pooled, other=0))
         taken += count_bits(tl.load(bits + 2 * key + 1, key < pooled, other=0))
         left = tl.load(weights + key, key < shared_keys, other=0.0) - taken
-        tl.store(biases + key, tl.where(left > 0, tl.log2(tl.maximum(left, 1.0)), -float("inf")))
+        bias = tl.log2(tl.where(left > 0, left, 1.0))
+        tl.store(biases + key, tl.where(left > 0, bias, -float("inf")))
     tl.debug_barrier()
 
 

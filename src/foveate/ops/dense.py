@@ -20,7 +20,14 @@ def fastest_dense() -> AbstractContextManager[object]:
     return sdpa_kernel([*_FAST, *_OTHERS], set_priority=True)
 
 
+def logit_bias(key_mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What to add to the logits for a mask of bools, or of weights."""
+    return key_mask.float().log().to(dtype).clamp(min=torch.finfo(dtype).min)
+
+
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+    if key_mask is not None and key_mask.is_floating_point():
+        key_mask = logit_bias(key_mask, q.dtype)
     mask = None if key_mask is None else key_mask[:, None, None, :]
     q, k, v = _by_head(q, k, v)
     return scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)

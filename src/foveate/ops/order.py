@@ -23,7 +23,8 @@ class Layout(NamedTuple):
 
     The orders are int32 row numbers, padded with -1 to whole groups. `queries` names every row of
     q once. `keys` names the keys that can be selected; the other rows of k are text keys, which
-    start at `text_start` and are attended where `text_mask` `[batch, text tokens]` is true.
+    start at `text_start` and are attended where `text_mask` `[batch, text tokens]` is true. A
+    float32 mask gives each of them a weight instead, by which its softmax term is multiplied.
     """
 
     queries: Tensor

@@ -20,7 +20,7 @@ class Text(NamedTuple):
     """The tokens of a sequence that are not the video's, and which are always attended exactly.
 
     Attributes:
-        mask: bool `[batch, tokens]`, false for padding.
+        mask: `[batch, tokens]`, as in `Layout`.
         first: they come before the video.
         padded: the mask may be false somewhere. Dense attention is faster without one.
     """

@@ -87,7 +87,7 @@ def _walk(k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool) -
         mask = layout.text_mask
         text_k, text_v = (
             wide(x.narrow(1, layout.text_start, mask.shape[1]))
-            .masked_fill(~mask[:, :, None, None], 0)
+            .masked_fill(mask[:, :, None, None] == 0, 0)
             .transpose(1, 2)[:, :, None]
             for x in (k, v)
         )

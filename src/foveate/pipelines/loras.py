@@ -122,13 +122,19 @@ def save(spec: PipelineSpec, model: Any, weights: dict[str, Tensor], file: Path)
     )
 
 
+def wan_layer_name(name: str) -> str:
+    """Wan's own name for what has this one in a block of diffusers' Wan."""
+    for theirs, own in _WAN_NAMES.items():
+        name = name.replace(theirs, own)
+    return name
+
+
 def save_for_comfyui(weights: dict[str, Tensor], alpha: float, file: Path) -> None:
     """A Wan's LoRA under Wan's own names. `weights` are named as the model's parameters are."""
     tensors = {}
     for key, x in weights.items():
         layer, _, side = key.removesuffix(".default.weight").rpartition(".")
-        for theirs, own in _WAN_NAMES.items():
-            layer = layer.replace(theirs, own)
+        layer = wan_layer_name(layer)
         tensors[f"diffusion_model.{layer}.{side}.weight"] = x.contiguous()
         tensors[f"diffusion_model.{layer}.alpha"] = torch.tensor(float(alpha))
     save_file(tensors, file)

@@ -42,6 +42,7 @@ class Outlook(NamedTuple):
         earlier_steps: how many computed steps this video has had.
         calls: of the model in a step, as far as they are known.
         smooth: the latents have moved little since the last step, so stored results may be used.
+        may_probe_again: there is time for dense layers to see whether they have become sparser.
     """
 
     positions: Array
@@ -49,6 +50,7 @@ class Outlook(NamedTuple):
     earlier_steps: int
     calls: tuple[CallRole, ...]
     smooth: bool
+    may_probe_again: bool = True
 
 
 class _Option(NamedTuple):
@@ -214,7 +216,8 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
         if unmeasured and setup.probe_before_first_step:
             plan = LayerPlan(Action.PROBE_THEN_DECIDE, probes_sparse=True, price=price)
         elif unmeasured or action == Action.DENSE:
-            probe_due = unmeasured or bool(history.measured_at[layer] - position > _PROBES_APART)
+            is_stale = bool(history.measured_at[layer] - position > _PROBES_APART)
+            probe_due = unmeasured or (is_stale and outlook.may_probe_again)
             plan = LayerPlan(
                 Action.DENSE,
                 reason=Reason.TOO_FEW_STEPS if unmeasured else Reason.TOO_INACCURATE,

@@ -15,6 +15,9 @@ from foveate.policy.shapes import Array, CallShape, Device
 SHORTEST = 4096
 """Tokens below which `dispatch="auto"` leaves a model exact."""
 
+UNKNOWN_KERNEL = "unknown"
+"""The name for a dense kernel that cannot be identified. It is costed as the fastest known one."""
+
 _WORTHWHILE = 0.9  # sparse attention must take less than this share of dense attention's time
 _SELECTION_MEMORY = 0.25  # the most that a selection may take of the GPU's memory
 _LINEAR = 1.5  # a layer's other work, with its norms, over its products at attention's speed
@@ -23,13 +26,17 @@ _LAUNCH_SECONDS = 1.2e-3, 2.7e-3  # CPU time to launch a sparse call: plain, and
 _CLUSTERING = 112  # products of a query in `centres`, as a count of keys attended
 
 # The time of a dense kernel whose name has this word, over that of PyTorch's best: on Hopper, and
-# on other GPUs. FlashAttention-2's is measured, and the others are their authors' figures.
+# on other GPUs. FlashAttention-2's and comfy-kitchen's INT8 kernel's are measured on Hopper, and
+# the others are their authors' figures.
 _DENSE_TIMES = {
     "sage": (0.74, 0.5),
     "flash_3": (1.0, 1.0),
     "varlen_3": (1.0, 1.0),
     "flash_4": (1.0, 1.0),
     "flash": (1.57, 1.0),
+    "xformers": (1.57, 1.0),
+    "int8": (1.27, 0.5),
+    UNKNOWN_KERNEL: (0.74, 0.5),
 }
 
 _Keep = TypeVar("_Keep", float, Array)
@@ -48,6 +55,7 @@ class Costs(NamedTuple):
         repairing: fitting the error on exact queries, and taking it off.
         int8_saving: the share of `per_key` that INT8 saves.
         dense: dense attention by the user's kernel.
+        probing: trying sparse attention on a few queries of a dense layer.
     """
 
     other: float
@@ -60,6 +68,7 @@ class Costs(NamedTuple):
     repairing: float = 0.0
     int8_saving: float = 0.0
     dense: float = 1.0
+    probing: float = 0.0
 
     def including(self, by_content: bool, repairs: bool) -> "Costs":
         """With the keys in their order by content, and with the output repaired."""
@@ -84,11 +93,12 @@ class Costs(NamedTuple):
 
     def of_plan(self, plan: LayerPlan) -> float:
         """The attention of a layer that has run by `plan`."""
+        probing = self.probing * plan.probes_sparse
         if plan.action == Action.DENSE:
-            return self.dense
+            return self.dense + probing
         before = {Action.SPARSE: self.select, Action.ANCHOR: self.anchoring}.get(plan.action, 0.0)
         saved = self.saved_by_int8(plan.mean_keep) if plan.int8 else 0.0
-        return before + self.attending(plan.mean_keep) - saved
+        return probing + before + self.attending(plan.mean_keep) - saved
 
     @property
     def break_even(self) -> float:
@@ -107,7 +117,7 @@ def estimate(
     """For a pass that `ranks` share, whose dense attention is by the kernel of this name."""
     tokens, kernels = shape.tokens, device.backend.costs(shape.head_dim)
     other = _LINEAR * 2 * shape.batch * tokens * shape.parameters / shape.dense_flops
-    select, fixed, ordering, moving, repairing = 0.025, 0.025, 0.01, 0.005, 0.01
+    select, fixed, ordering, moving, repairing, probing = 0.025, 0.025, 0.01, 0.005, 0.01, 0.02
     if device.flops is not None:
         # In a small layer, kernel launches on the CPU are the bottleneck, and the GPU idles.
         idle, idle_with_repair = (
@@ -117,18 +127,23 @@ def estimate(
         select, fixed = overheads(tokens)
         fixed += idle
         ordering, moving = 750 / tokens, 300 / tokens
+        probing = ordering + moving + 1100 / tokens + idle_with_repair
         repairing = 1500 / tokens + idle_with_repair - idle
     known = (times for word, times in _DENSE_TIMES.items() if word in dense_kernel)
-    unit = next(known, (1.0, 1.0))[device.backend is not HOPPER]
+    kernel_time = next(known, (1.0, 1.0))[device.backend is not HOPPER]
+    # So far the unit was the video's attention to itself. All pairs with other tokens stay exact.
+    length = 1 + shape.text / tokens
+    unit = kernel_time * length**2
     costs = Costs(
-        other / unit,
+        other * length / unit,
         select / unit,
-        fixed / unit,
+        (fixed + kernels.per_key * (length**2 - 1)) / unit,
         kernels.per_key / unit,
         ordering=ordering / unit,
         moving=moving / unit,
         repairing=repairing / unit,
         int8_saving=kernels.int8_saving,
+        probing=probing / unit,
     )
     selection = shape.selection_bytes(shape.heads, tokens) / ranks
     if trains and not device.backend.has_backward:
@@ -138,7 +153,7 @@ def estimate(
     if device.flops is not None and not device.backend.is_fast_on_gpu:
         return costs._replace(obstacle=Reason.NO_KERNEL)
     if costs.break_even <= 0:
-        slower = Reason.DENSE_KERNEL_FASTER if unit < 1 else Reason.SEQUENCE_TOO_SHORT
+        slower = Reason.DENSE_KERNEL_FASTER if kernel_time < 1 else Reason.SEQUENCE_TOO_SHORT
         return costs._replace(obstacle=slower)
     if device.memory is not None and selection > _SELECTION_MEMORY * device.memory:
         return costs._replace(obstacle=Reason.SELECTION_TOO_LARGE)

@@ -32,6 +32,8 @@ _REPAIRED = 0.65  # what the repair leaves of that gain, since random errors par
 _CORRELATED = 6.4  # the distance over which attention errs alike, so that its errors add unsquared
 _USUAL_ATTENTION = 0.4  # its time in a computed step, where it may be sparse
 
+_LARGEST_SLOWDOWN = 0.015  # that repeated probes may cause in a request that saves nothing
+
 
 class StepInfo(NamedTuple):
     """A denoising step, as the host knows it.
@@ -52,7 +54,7 @@ class StepInfo(NamedTuple):
     @property
     def steps(self) -> int:
         """From noise to the video."""
-        return self.earlier + len(self.sigmas)
+        return self.schedule.steps_before + self.earlier + len(self.sigmas)
 
     @property
     def own_sigmas(self) -> tuple[float, ...]:
@@ -128,8 +130,8 @@ def forecast_obstacle(rules: Rules, step: StepInfo, evidence: Evidence) -> Reaso
     """Why the steps from this one on cannot be forecast, whatever the tolerance."""
     if not rules.forecasts:
         return Reason.DISABLED_BY_RULES
-    if step.schedule.stochastic:
-        return Reason.STOCHASTIC_SAMPLER
+    if step.schedule.forecast_obstacle:
+        return step.schedule.forecast_obstacle
     if not evidence.is_pure:
         return Reason.MUTABLE_ARGUMENT
     if evidence.followed_steps >= 2:
@@ -175,11 +177,13 @@ def plan_forecast(
     if setup is not None and setup.sparse_obstacle is None:  # a computed step saves time too
         step_price = price * (setup.costs.other + _USUAL_ATTENTION) / (setup.costs.other + 1)
     forecasts = history.forecasts
-    computed = [*range(len(sigmas))] if obstacle else forecasts.steps_to_compute(sigmas, step_price)
+    computed, free = [*range(len(sigmas))], len(sigmas) + 1 - step.schedule.last_computed
+    if obstacle is None and free > 1:
+        computed[:free] = forecasts.steps_to_compute(sigmas[:free], step_price)
 
     reason, spans = None, np.zeros(0)
     if computed[0] == 0:
-        reason = obstacle or _why_computed(forecasts, len(sigmas))
+        reason = obstacle or _why_computed(forecasts, free)
         forecasts = forecasts.after_computing(step.sigma, rules.corrections and not obstacle)
         spans = _spans(sigmas, final_sigma, computed, forecasts.skipped_distance)
     next_sigma = (*step.own_sigmas, final_sigma)[1]
@@ -190,9 +194,24 @@ def plan_forecast(
 
 
 def _why_computed(forecasts: Forecasts, steps_left: int) -> Reason:
-    if steps_left == 1 or len(forecasts.computed) < OUTPUTS:
+    if steps_left <= 1 or len(forecasts.computed) < OUTPUTS:
         return Reason.TOO_FEW_STEPS
     return Reason.NOT_FINITE if forecasts.roughness is None else Reason.TOO_INACCURATE
+
+
+def has_time_to_probe(setup: Setup, step: StepInfo, forecast_steps: int, saved: float) -> bool:
+    """Whether one more probe of every layer leaves the request hardly slower than a dense one.
+
+    `saved` is the sum of `time_saved` over its computed steps.
+    """
+    steps = step.earlier + len(step.own_sigmas)
+    spare = saved + (forecast_steps + _LARGEST_SLOWDOWN * steps) * (setup.costs.other + 1)
+    return setup.records or setup.costs.probing <= spare
+
+
+def time_saved(setup: Setup, ran: StepPlan) -> float:
+    """By a step's mean layer, as `Costs` counts time. Probes alone make it negative."""
+    return setup.costs.dense - float(np.mean([setup.costs.of_plan(each) for each in ran.layers]))
 
 
 def plan_attention(
@@ -202,8 +221,9 @@ def plan_attention(
     earlier_steps: int,
     calls: Sequence[CallRole],
     smooth: bool,
+    may_probe_again: bool = True,
 ) -> StepPlan:
-    """The layers of a computed step. The last three arguments are as in `attention.Outlook`."""
+    """The layers of a computed step. The last four arguments are as in `attention.Outlook`."""
     if setup.has_fixed_plan:
         return training.plan_pass(setup.config, setup.costs, setup.learnt, setup.heads)
     sigmas, layer_time = forecast.computed_sigmas, setup.costs.other + 1
@@ -211,7 +231,9 @@ def plan_attention(
     prices = gains**2 * forecast.spans * _CORRELATED * layer_time / forecast.price
     if not setup.rules.weighting:
         prices = np.full(len(sigmas), layer_time / forecast.price)  # about the mean over a request
-    outlook = attention.Outlook(distance(sigmas), prices, earlier_steps, tuple(calls), smooth)
+    outlook = attention.Outlook(
+        distance(sigmas), prices, earlier_steps, tuple(calls), smooth, may_probe_again
+    )
     # A model that was trained in one token order keeps it.
     order_known = setup.trusts_prior or setup.probe_before_first_step or any(setup.learnt.budgets)
     return StepPlan(

@@ -62,6 +62,16 @@ class Reason(Enum):
         "stochastic sampler",
         "{sampler} adds noise at each step; choose a deterministic sampler, such as Euler",
     )
+    SAMPLER_READS_BRANCHES = (
+        "the sampler reads each CFG branch",
+        "{sampler} also uses the unconditional prediction, which a forecast does not give; choose "
+        "a sampler without CFG++",
+    )
+    IRREGULAR_SAMPLER = (
+        "irregular sampler",
+        "{sampler} does not go through its sigmas with one set of latents; choose a sampler such "
+        "as Euler",
+    )
     LATENTS_DO_NOT_FOLLOW = (
         "the latents do not follow",
         "the latents do not follow the model's predictions, as when a sampler or a callback adds "
@@ -127,9 +137,23 @@ class Reason(Enum):
         "it has dropout, or a scale of its own",
         "the attention has dropout or a scale of its own, which the sparse kernels lack",
     )
+    OTHER_ATTENTION = (
+        "another tool's attention",
+        "another node or the checkpoint already makes attention sparse, or changes its result; "
+        "remove that node to let Foveate decide",
+    )
+    OUT_OF_REACH = (
+        "out of reach",
+        "attention was out of reach, since another node's patch replaces the code that calls it; "
+        "remove that node to gain",
+    )
+    SEVERAL_GPUS = (
+        "several GPUs",
+        "the conditions run on several GPUs in threads, where attention is left as it is",
+    )
     UNKNOWN_ATTENTION = (
         "unknown attention",
-        "Foveate does not know this model's attention, so it only forecasts steps",
+        "Foveate does not know this model's attention, so it can only forecast steps",
     )
 
     def label(self, facts: Mapping[str, object]) -> str:

@@ -18,10 +18,12 @@ from foveate.policy.shapes import Array
 _PREDICTIONS = 3  # the first of their rows
 _UNEXPLAINED = 0.1  # of the squared change; multistep solvers leave far less, and SDEs far more
 _FASTEST = 4.0  # latents move at about their own size for a unit of sigma
+_OVERSHOOT = 2.0  # or this many times as fast as predicted, where what they lead to is larger
 _LARGEST_GUIDANCE = 50.0
 _SUDDEN = 9.0  # the growth of the unexplained squared change that counts as an edit
 _FEWEST_GENERATED = 0.02  # of the positions
 _REWEIGHTINGS = 8
+_CORRECTED = 0.5  # the most that a corrector moves latents at one sigma, relative to their size
 
 
 class Fit(NamedTuple):
@@ -48,8 +50,9 @@ def unguided(branches: int) -> Array:
     return np.eye(branches)[0]
 
 
-def _normalised(weights: Array) -> Array | None:
-    plausible = np.abs(weights).max() < _LARGEST_GUIDANCE * abs(weights.sum())
+def normalised(weights: Array) -> Array | None:
+    """Weights of CFG branches with a sum of 1, or None if they cannot be such."""
+    plausible = np.abs(weights).max(initial=0) < _LARGEST_GUIDANCE * abs(weights.sum())
     return weights / weights.sum() if plausible else None
 
 
@@ -63,16 +66,23 @@ def fit(products: Array, width: float, rounding: float) -> Fit:
     if not np.isfinite(products).all():
         return Fit(None, False, False, np.inf, np.inf, width)
     change, slack = products[0, 0], rounding**2 * products[1, 1]
-    smooth = bool(change <= (_FASTEST * width) ** 2 * products[1, 1] + slack)
+    predicted = np.diagonal(products)[_PREDICTIONS:].max(initial=0)
+    squared_speed = max(_FASTEST**2 * products[1, 1], _OVERSHOOT**2 * predicted)
+    smooth = bool(change <= width**2 * squared_speed + slack)
     if len(products) == _PREDICTIONS:
         return Fit(None, smooth, False, change, change, width)
     found = _least_squares(products)
     weights, unexplained = found[_PREDICTIONS - 1 :], change - found @ products[0, 1:] - slack
-    guidance = _normalised(weights)
+    guidance = normalised(weights)
     by_predictions = weights @ products[_PREDICTIONS:, _PREDICTIONS:] @ weights
     explained = smooth and guidance is not None
     explained = explained and bool(unexplained <= _UNEXPLAINED * change < by_predictions)
     return Fit(guidance, smooth, explained, max(unexplained, 0.0), change, width)
+
+
+def is_within_step(relative_change: float, width: float) -> bool:
+    """Whether latents that are asked about `width` after a step's start can be the same video's."""
+    return relative_change <= _FASTEST * width + _CORRECTED
 
 
 def was_edited(now: Fit, before: Fit | None) -> bool:
@@ -120,4 +130,4 @@ def guidance_of(products: Array) -> Array | None:
 
     The rows of `products` are that prediction, the latents, and each branch's output.
     """
-    return _normalised(_least_squares(products)[1:]) if np.isfinite(products).all() else None
+    return normalised(_least_squares(products)[1:]) if np.isfinite(products).all() else None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveate.policy.reasons import Reason
 from foveate.policy.shapes import Array
 
 ROUNDED_TIMESTEP = 0.004
@@ -42,6 +43,10 @@ class Schedule(NamedTuple):
         guided: there may be several CFG branches.
         stochastic: whether the sampler adds noise, or None if that is not known.
         sampler: its name, for the report.
+        obstacle: any other reason why the host cannot take forecasts.
+        steps_before: how many an earlier sampler has taken, from pure noise to the first sigma.
+        last_computed: how many steps at its end must be computed. A solver of high order gives its
+            last predictions large weights of changing sign, which magnify a forecast's error.
     """
 
     steps: int | None = None
@@ -50,6 +55,13 @@ class Schedule(NamedTuple):
     guided: bool = True
     stochastic: bool | None = None
     sampler: str = "the sampler"
+    obstacle: Reason | None = None
+    steps_before: int = 0
+    last_computed: int = 1
+
+    @property
+    def forecast_obstacle(self) -> Reason | None:
+        return self.obstacle or (Reason.STOCHASTIC_SAMPLER if self.stochastic else None)
 
     @property
     def final_sigma(self) -> float:

@@ -55,6 +55,7 @@ class ModelCall:
         other_cache: the name of another library's step cache that is on.
         may_skip: hooks may leave layers out.
         dense_kernel: the name of the dense attention that the user chose, if it is known.
+        scales: the weight of each CFG branch of the batch in the guided prediction, if known.
     """
 
     hidden_states: Tensor
@@ -75,6 +76,7 @@ class ModelCall:
     other_cache: str | None = None
     may_skip: bool = False
     dense_kernel: str = ""
+    scales: tuple[float, ...] = ()
 
     @property
     def latents(self) -> list[Tensor]:

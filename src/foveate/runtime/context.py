@@ -23,7 +23,10 @@ from foveate.policy.reasons import Reason
 from foveate.runtime.sequence import TokenSequence
 
 Dense = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
-"""Dense attention of `[batch, tokens, heads, head_dim]`, with a bool mask `[batch, keys]`."""
+"""Dense attention of `[batch, tokens, heads, head_dim]`, with a mask `[batch, keys]`.
+
+The mask has bools or weights, as in `Layout`.
+"""
 
 Observer = Callable[[int, Triple, Placement, Selector], None]
 """Is shown a layer's index, and its q, k and v."""

@@ -23,6 +23,7 @@ from foveate.runtime.call import CallLabel, ModelCall, copied, same
 from foveate.runtime.context import ForwardContext
 from foveate.runtime.model import AttachedModel, facts_of
 from foveate.runtime.predictions import Evaluation, PredictionKind, Predictions
+from foveate.runtime.report import LEFT_OUT
 from foveate.runtime.samples import sample_of
 from foveate.runtime.stats import RequestStats, StepStats, dense_time
 from foveate.runtime.trajectory import Trajectory
@@ -177,7 +178,11 @@ class RequestState:
     ) -> None:
         """Take a trajectory to the present step, and plan that."""
         first_step = [each for each in trajectory.windows if each.computed_steps == 0]
-        computed, last_step = trajectory.forecast.computes, self.now.step - 1
+        last_step = self.now.step - 1
+        ran = trajectory.guided is None or any(
+            each.called.step == last_step for each in trajectory.windows
+        )
+        computed = trajectory.forecast.computes and ran
         trajectory.advance(self._step_info(), samples, torch.finfo(dtype).eps / 2)
         self._note_error(trajectory)
         for window in list(trajectory.windows) if computed else ():
@@ -223,6 +228,8 @@ class RequestState:
             self._guided_inputs = _GuidedInputs(inputs.shapes, copied(conditions), weights)
         elif not (repeats := self._guided_step == self.now.step):
             self._advance(self._guided, [sample_of(x) for x in latents], latents[0].dtype)
+        else:
+            self._guided.check_repeat(self.sigma, sample_of(latents[0]))
         trajectory, stats, returned = self._guided, self.step_stats, None
         assert trajectory is not None and trajectory.guided is not None
         self._guided_step, self.stats.facts["sampler"] = self.now.step, self.schedule.sampler
@@ -232,9 +239,12 @@ class RequestState:
                 returned = run()
             finally:
                 self._predicting = False
-        for window in trajectory.windows if not trajectory.forecast.computes else ():
-            for branch in window.branches:
-                self._count_forecast(window, branch.workload)
+            if not any(each.called == self.now for each in trajectory.windows):
+                self._count_left_out(trajectory.windows)
+        else:
+            for window in trajectory.windows:
+                for branch in window.branches:
+                    self._count_forecast(window, branch.workload)
         if not trajectory.windows:  # its cost is not known, and every prediction counts alike
             stats.time, stats.dense_time = stats.time + (returned is not None), stats.dense_time + 1
         return trajectory.answer(trajectory.guided, returned, at, repeats)
@@ -248,6 +258,7 @@ class RequestState:
         obstacle = policy.reuse_setting_obstacle(config) or policy.storing_obstacle(
             self.has_end, torch.is_grad_enabled(), other_cache=False
         )
+        obstacle = obstacle or self.schedule.forecast_obstacle
         rules = models[0].variant.rules if models else policy.Rules()
         samples = [sample_of(x) for x in latents]
         self._guided = Trajectory(
@@ -284,7 +295,9 @@ class RequestState:
         if branch.ready is not None:
             return planned
         if trajectory.forecast.computes:
-            window.plan_step(trajectory.step, trajectory.forecast, trajectory.is_smooth)
+            window.plan_step(
+                trajectory.step, trajectory.forecast, trajectory.is_smooth, trajectory.earlier_steps
+            )
         leads = window.splits_calls and window.computed_steps and branch is window.branches[0]
         partner = window.partner() if leads else None
         context = window.context_for(call, work, branch, partner, repeats, trajectory.earlier_steps)
@@ -294,6 +307,13 @@ class RequestState:
         window.model.stats.add_forecast(window.model.shape.names)
         self.step_stats.dense_time += work.shape.layers * dense_time(work)
         self.step_stats.reusing.update(window.model.shape.names)
+
+    def _count_left_out(self, windows: Sequence[Window]) -> None:
+        """Another tool has answered a prediction without calling the model."""
+        for window in windows:
+            for name in window.model.shape.names * len(window.branches):
+                window.model.stats.add_left_out(name)
+                self.step_stats.marks.setdefault(name, LEFT_OUT)
 
     def _enter(
         self, model: AttachedModel, call: ModelCall, label: CallLabel, work: Workload

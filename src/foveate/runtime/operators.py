@@ -5,6 +5,8 @@ planned for them at any step.
 """
 
 import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from weakref import WeakValueDictionary
 
 import torch
@@ -31,6 +33,7 @@ class Layer:
         is_exact: it calls that at once, with no plan.
         exchanges: its tokens are divided among ranks.
         obstacle: why the model's own attention ran in its place in the present pass.
+        allocating: gives the context in which its host lets it make tensors that outlive the call.
     """
 
     @torch.inference_mode(False)  # a later pass may save the number for its backward pass
@@ -41,6 +44,7 @@ class Layer:
         self.is_exact, self.exchanges = is_exact, exchanges
         self.number = torch.tensor([next(_NUMBERS)], device="cpu")
         self.obstacle: Reason | None = None
+        self.allocating: Callable[[], AbstractContextManager[object]] = nullcontext
         _LAYERS[int(self.number)] = self
 
     def pass_by(self, reason: Reason) -> None:
@@ -48,6 +52,11 @@ class Layer:
         if self.exchanges:
             raise ValueError(f"group cannot divide this attention, since {reason.value[0]}")
         self.obstacle = reason
+
+    def take_obstacle(self) -> Reason | None:
+        """The `obstacle` of the pass that has just ended."""
+        obstacle, self.obstacle = self.obstacle, None
+        return obstacle
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         """Self-attention over `[batch, tokens, heads, head_dim]`, by the present pass's plan."""
@@ -89,11 +98,11 @@ def _attend(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     layer = _LAYERS[int(number)]
     context = layer.passes.current()
-    with torch.no_grad():
+    with torch.no_grad(), layer.allocating():
         outputs = context.attend(
             layer.index, (q, k, v), key_mask, None if backward else layer.dense
         )
-    out, lse, peak = (x.contiguous() for x in outputs)
+        out, lse, peak = (x.contiguous() for x in outputs)
     return out, lse, peak, context.numbered()
 
 

@@ -169,11 +169,11 @@ class Runner:
         """Those ran the model's own attention, or else another tool has skipped them."""
         for index, name in enumerate(self.model.shape.names):
             layer = self.model.layers.get(index)
+            obstacle = None if layer is None else layer.take_obstacle()
             if index in context.results:
                 continue
-            if layer is not None and layer.obstacle is not None:
-                context.results[index] = LayerResult(None, dense_layer(layer.obstacle))
-                layer.obstacle = None
+            if obstacle is not None:
+                context.results[index] = LayerResult(None, dense_layer(obstacle))
             elif record is not None:
                 self.model.stats.add_left_out(name)
                 if record.step is not None:

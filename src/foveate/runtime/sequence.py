@@ -65,7 +65,7 @@ class TokenSequence:
         if key_mask is not None:
             shown, mask = key_mask.roll(-before, 1).split([key_mask.shape[1] - count, count], 1)
             if self._mask_hides_video is None:  # this waits for the GPU, so it is read only once
-                self._mask_hides_video = not shown.all()
+                self._mask_hides_video = not (shown == 1).all()
         if count and mask is None:
             text = Text(k.new_ones(len(k), count, dtype=torch.bool), first, padded=False)
         elif count and mask is not None:

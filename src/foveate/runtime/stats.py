@@ -95,7 +95,9 @@ class RequestStats:
         errors: by video and then by trajectory, the predicted and the measured squared error.
         dense_reasons: of its dense attention calls.
         unshared, uncached: why CFG branches shared nothing, and why there was no cache.
+        no_attention: why there was no sparse attention, if no layer reached Foveate.
         facts: what the reasons' texts refer to.
+        explanations: the host's own, for reasons whose advice names a setting that it lacks.
     """
 
     started: float = field(default_factory=time.perf_counter)
@@ -108,7 +110,9 @@ class RequestStats:
     uncached: Reason | None = None
     cache: str | None = None
     calibration: str | None = None
+    no_attention: Reason = Reason.UNKNOWN_ATTENTION
     facts: dict[str, object] = field(default_factory=dict)
+    explanations: Mapping[Reason, str] = field(default_factory=dict)
 
     def block_schedule(self, name: str) -> str:
         own = (step for step in self.steps if name in step.reusing)
@@ -133,23 +137,31 @@ class RequestStats:
         )
 
     def _unused(self) -> tuple[str, ...]:
-        """A line for each reason, with the savings that it ruled out."""
         computed = Counter(step.computed for step in self.steps)
         dense = None
         if self.steps and not self.sparse_calls:
-            dense = _main_reason(self.dense_reasons) or Reason.UNKNOWN_ATTENTION
+            dense = _main_reason(self.dense_reasons) or self.no_attention
         reasons = {
             "forecasts": None if None in computed else _main_reason(computed),
             "sparse attention": dense,
             "sharing between CFG branches": self.unshared,
             "cache": self.uncached,
         }
-        lines = []
-        for reason in dict.fromkeys(filter(None, reasons.values())):
-            *others, last = (saving for saving, why in reasons.items() if why is reason)
-            savings = f"{', '.join(others)} or {last}" if others else last
-            lines.append(f"no {savings}: {reason.explanation(self.facts)}")
-        return tuple(lines)
+        return unused_lines(reasons, self.facts, self.explanations)
+
+
+def unused_lines(
+    reasons: Mapping[str, Reason | None],
+    facts: Mapping[str, object],
+    explanations: Mapping[Reason, str],
+) -> tuple[str, ...]:
+    """A line for each of the `reasons`, with the savings that it ruled out."""
+    lines = []
+    for reason in dict.fromkeys(filter(None, reasons.values())):
+        *others, last = (saving for saving, why in reasons.items() if why is reason)
+        savings = f"{', '.join(others)} or {last}" if others else last
+        lines.append(f"no {savings}: {explanations.get(reason) or reason.explanation(facts)}")
+    return tuple(lines)
 
 
 def _main_reason(counts: Mapping[Reason | None, int] | Mapping[Reason, int]) -> Reason | None:
@@ -179,7 +191,9 @@ class PassRecord:
 
 def dense_time(workload: Workload) -> float:
     """Of one layer without Foveate, in a unit that compares between calls of any size."""
-    return workload.shape.dense_flops * (1 + workload.halves) * (workload.costs.other + 1)
+    shape = workload.shape
+    attention = shape.dense_flops * (1 + shape.text / shape.tokens) ** 2
+    return attention * (1 + workload.halves) * (workload.costs.other + 1)
 
 
 class Stats:

@@ -22,20 +22,20 @@ def write(folder: Path, config: Config, state: dict[str, Tensor]) -> None:
     write_tensors(folder / NAME, *_FORMAT, state, settings=settings, shapes=json.dumps(_SHAPES))
 
 
-def read_config(folder: Path) -> Config:
-    if not (folder / NAME).is_file():
-        raise FileNotFoundError(f"{folder} has no {NAME}, which handle.save() and training write")
-    metadata = read_metadata(folder / NAME, *_FORMAT)
+def read_config(folder: Path, name: str = NAME) -> Config:
+    if not (folder / name).is_file():
+        raise FileNotFoundError(f"{folder} has no {name}, which handle.save() and training write")
+    metadata = read_metadata(folder / name, *_FORMAT)
     try:
         if (shapes := json.loads(metadata["shapes"])) != _SHAPES:
             raise ValueError(f"it was made with the shapes {shapes}, not {_SHAPES}")
         return Config(**json.loads(metadata["settings"]))
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{folder / NAME} cannot be used: {error!r}") from None
+        raise ValueError(f"{folder / name} cannot be used: {error!r}") from None
 
 
-def read_state(folder: Path) -> dict[str, Tensor]:
-    return read_tensors(folder / NAME, *_FORMAT)
+def read_state(folder: Path, name: str = NAME) -> dict[str, Tensor]:
+    return read_tensors(folder / name, *_FORMAT)
 
 
 class HasState(Protocol):
@@ -49,17 +49,17 @@ class HasState(Protocol):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None: ...
 
 
-def load_into(handle: HasState, folder: Path) -> None:
+def load_into(handle: HasState, folder: Path, name: str = NAME) -> None:
     """The state in a folder, if it has the handle's selector. It may be for one model of two."""
-    if read_config(folder).selector != handle.config.selector:
+    if read_config(folder, name).selector != handle.config.selector:
         return
-    state, own, second = read_state(folder), handle.state_dict(), "transformer_2."
-    held = {name.startswith(second) for name in state if name != "version"}
-    if len(held) == 1 and any(name.startswith(second) for name in own):
-        state = {name: x for name, x in own.items() if name.startswith(second) not in held} | state
+    state, own, second = read_state(folder, name), handle.state_dict(), "transformer_2."
+    held = {key.startswith(second) for key in state if key != "version"}
+    if len(held) == 1 and any(key.startswith(second) for key in own):
+        state = {key: x for key, x in own.items() if key.startswith(second) not in held} | state
     elif held == {True}:
-        state = {name.removeprefix(second): x for name, x in state.items()}
+        state = {key.removeprefix(second): x for key, x in state.items()}
     try:
         handle.load_state_dict(state)
     except ValueError as error:
-        raise ValueError(f"{folder / NAME}: {error}") from None
+        raise ValueError(f"{folder / name}: {error}") from None

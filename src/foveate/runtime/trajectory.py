@@ -78,6 +78,14 @@ class Trajectory:
         self.finish_step()
         self.step, self.earlier_steps = step, self.earlier_steps + 1
 
+    def check_repeat(self, sigma: float, latents: Tensor) -> None:
+        """See a sample of the latents of a step's later prediction. They may be another tile's."""
+        if self.obstacle is None and self.forecast.computes:
+            first = self._motions[0].latents
+            change = float(first.dist(latents) / first.norm())
+            if not sampler.is_within_step(change, self.step.sigma - sigma):
+                self.obstacle = Reason.IRREGULAR_SAMPLER
+
     def _observe(self, latents: Sequence[Tensor], width: float, rounding: float) -> None:
         predictions = self._predictions()
         for stream, (motion, now) in enumerate(zip(self._motions, latents, strict=True)):
@@ -110,6 +118,8 @@ class Trajectory:
             found: Array | None = self._motions[0].guidance(branches)
         else:
             found = self._fit_guidance(window, self.guided) if branches > 1 else None
+            if found is None:  # as for a window or an area, which the prediction only contains
+                found = sampler.normalised(np.array([x for b in window.branches for x in b.scales]))
         # A branch that has only just appeared is in no fit.
         return found if found is not None and len(found) == branches else sampler.unguided(branches)
 
@@ -153,7 +163,9 @@ class Trajectory:
     ) -> object:
         """What the sampler gets. `returned` is the model's prediction, if the step is computed."""
         if self.forecast.computes:
-            keeps = self.obstacle is None and not self.step.schedule.stochastic
+            # An obstacle that appears in a step still lets that step make its correction.
+            obstacle = self.obstacle or self.step.schedule.forecast_obstacle
+            keeps = obstacle is None or bool(self.forecast.correction)
             return predictions.computed(returned, at, self.forecast, keeps, repeats)
         return predictions.forecast(at, self.forecast, self.history.forecasts, repeats)
 

@@ -45,6 +45,7 @@ class Branch:
         role: its place among the calls of a step.
         is_pure: the model only reads its arguments.
         same_latents: it is given the very latents of the window's first call.
+        scales: as in `ModelCall`.
         called: when it was last called.
         ready: an output that other ranks have computed for its next call.
     """
@@ -57,6 +58,7 @@ class Branch:
     role: CallRole
     is_pure: bool
     same_latents: bool
+    scales: tuple[float, ...]
     called: Moment = field(default_factory=Moment)
     ready: object = None
     predictions: Predictions = field(default_factory=Predictions)
@@ -98,7 +100,7 @@ class Window:
         self.called, self.computed_steps, self.is_broken = Moment(), 0, False
         self.plan: StepPlan | None = None
         self._first_step: int | None = None
-        self._computed_sigma = sigma
+        self._computed_sigma, self._time_saved = sigma, 0.0
         self._expected_calls: tuple[CallRole, ...] = ()
         self._first_results: dict[int, LayerResult] | None = None
         self._probes: list[Probes] = []
@@ -143,6 +145,7 @@ class Window:
             CallRole(label.branches or 1, len(self.branches)),
             is_plain(call.conditions),
             same_latents,
+            call.scales,
         )
         leaders = (n for n, each in enumerate(self.branches) if self._may_share(each, branch))
         branch.role = branch.role._replace(leader=next(leaders, branch.role.leader))
@@ -225,7 +228,9 @@ class Window:
 
     # One computed step
 
-    def plan_step(self, step: StepInfo, forecast: ForecastPlan, smooth: bool) -> None:
+    def plan_step(
+        self, step: StepInfo, forecast: ForecastPlan, smooth: bool, earlier_steps: int
+    ) -> None:
         """Plan the present step's attention, unless that is done."""
         if self.plan is not None:
             return
@@ -234,8 +239,10 @@ class Window:
             self.history = self.history.following(setup.prior, self._computed_sigma, step.sigma)
         self._computed_sigma = step.sigma
         smooth = smooth or (self.computed_steps == 0 and setup.trusts_prior)
+        forecast_steps = max(0, earlier_steps - self.computed_steps)
+        may_probe = generation.has_time_to_probe(setup, step, forecast_steps, self._time_saved)
         self.plan = generation.plan_attention(
-            setup, self.history, forecast, self.computed_steps, self.calls, smooth
+            setup, self.history, forecast, self.computed_steps, self.calls, smooth, may_probe
         )
         if replan := self.model.variant.replan:
             self.plan = replan(self.plan, self.computed_steps)
@@ -324,6 +331,7 @@ class Window:
             self.history = self.history.without_cache()
             return None
         ran = plan.with_layers({layer: result.ran for layer, result in results.items()})
+        self._time_saved += generation.time_saved(self.setup, ran)
         found, position = read(probes, guidance), float(distance(np.array(step.sigma)))
         self.history = layer_history.learn(self.history, ran, found, self.calls, position)
         errors = layer_history.guided_errors(ran, found)

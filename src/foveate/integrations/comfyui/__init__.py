@@ -1,1 +1,1 @@
-"""ComfyUI's video models. ComfyUI is imported only by functions that it calls."""
+"""Foveate's nodes for ComfyUI. ComfyUI is imported only inside the functions that it calls."""

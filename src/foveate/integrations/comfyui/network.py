@@ -1,141 +1,173 @@
-"""Plans each call of a ComfyUI network, and answers its attention calls."""
+"""Plans each call of a ComfyUI model whose attention Foveate knows."""
 
-import functools
-import inspect
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from foveate.integrations.comfyui.families import Family, grid_of
+from foveate.integrations.comfyui.attention import Options, SelfAttention
+from foveate.integrations.comfyui.families import Family, tokens_of, uncompiled
+from foveate.integrations.comfyui.memory import clean_up_failed_call
+from foveate.integrations.comfyui.neighbours import Neighbours
 from foveate.integrations.inference import plan_call
-from foveate.integrations.spec import Arguments
+from foveate.policy.costs import UNKNOWN_KERNEL
 from foveate.policy.reasons import Reason
-from foveate.runtime.call import ModelCall
-from foveate.runtime.operators import Layer
-from foveate.runtime.runner import Runner
+from foveate.runtime.call import CallLabel, ModelCall
+from foveate.runtime.runner import PlannedCall, Runner
 
-OVERRIDE = "optimized_attention_override"
+_LARGEST_DEVIATION = 0.03  # of a dense kernel from exact attention; INT8 has about 0.01
+_UNNAMED_CACHE = "another node's step cache"
 
-_HIDDEN = -1e4  # what is added to the logit of a masked key, at most
-_NOT_CONDITIONS = "x", "timestep", "control", "transformer_options"
+
+def streams_of(base: Any, packed: Tensor, shapes: Any = None) -> list[Tensor]:
+    """The video, and then any audio. Samplers see both in one flat tensor."""
+    shapes = shapes or getattr(base, "latent_shapes", None) or ()
+    if len(shapes) < 2:
+        return [packed]
+    parts = packed.split([math.prod(shape[1:]) for shape in shapes], -1)
+    return [x.reshape(len(x), *shape[1:]) for x, shape in zip(parts, shapes, strict=True)]
+
+
+def describe_call(
+    base: Any, family: Family, neighbours: Neighbours, x: Tensor, given: Mapping[str, Any]
+) -> ModelCall:
+    """A call with the latents `x` and the other arguments `given`, of which options may be one."""
+    video, *audio = streams_of(base, x, given.get("latent_shapes"))
+    options, patcher = given.get("transformer_options", {}), base.current_patcher
+    tokens = tokens_of(uncompiled(base.diffusion_model), family, video, given)
+    # Skip-layer guidance makes a call with some blocks replaced, or with their attention left out.
+    replaced = sorted(map(repr, options.get("patches_replace", {}).get("dit", {})))
+    switches = replaced, sorted(options.get("stg_self_attn_blocks", ()))
+    # LoRAs that are hooked to a condition change their strength by keyframes.
+    hooks = getattr(patcher.current_hooks, "hooks", ())
+    return ModelCall(
+        video,
+        tokens.grid,
+        lambda: float(options["sigmas"].max()),
+        switches,  # the prompts are told apart by the call's label
+        lambda: (patcher.patches_uuid, [(id(hook), hook.strength) for hook in hooks]),
+        {},
+        trains=False,
+        switches=switches,
+        text=tokens.others,
+        video_start=tokens.video_start,
+        audio_latents=next(iter(audio), None),
+        dtype=base.manual_cast_dtype or base.get_dtype(),
+        other_cache=neighbours.step_cache,
+        may_skip=True,
+        dense_kernel=neighbours.dense_kernel,
+    )
 
 
 class Network:
-    """One request's hold on a model. `base` is ComfyUI's wrapper around the network."""
+    """One request's hold on a model. `base` is ComfyUI's wrapper around the network.
 
-    def __init__(self, base: Any, family: Family, runner: Runner) -> None:
-        self.base, self.family, self.runner = base, family, runner
-        self.layers = [
-            runner.model.add_layer(n, self._dense) for n in range(len(runner.model.shape.names))
-        ]
-        self._signature = inspect.signature(type(base.diffusion_model).forward)
-        self._next: Layer | None = None
-        self._attention: Callable[..., Tensor] | None = None
-        self._mask: tuple[Tensor, Tensor | None] | None = None
-        self._tokens = 0
+    `cfg` is the guider's scale, by which the branches of a window or an area are weighted.
+    """
 
-    @torch.compiler.disable
-    def enter(self, index: int, *_: object) -> None:
-        """The next attention call is the layer `index`."""
-        self._next = self.layers[index]
-
-    def leave(self) -> None:
-        self._next = self._attention = self._mask = None
-
-    @torch.compiler.disable(recursive=False)
-    def run(self, executor: Any, *args: Any, **kwargs: Any) -> object:
-        """Wraps a call of the network."""
-        bound = self._signature.bind(None, *args, **kwargs)
-        options = bound.arguments["transformer_options"]
-        call = self._describe({**bound.arguments, **bound.arguments.get("kwargs", {})}, options)
-        attend = functools.partial(self._attend, options.get(OVERRIDE))
-        own = {**options, OVERRIDE: attend}
-        planned, output, self._tokens = plan_call(self.runner, call), None, math.prod(call.grid)
-        try:
-            if planned.context is not None:
-                named = {name: own if x is options else x for name, x in kwargs.items()}
-                output = executor(*(own if x is options else x for x in args), **named)
-        finally:
-            self.runner.leave()
-            self.leave()
-        return self.runner.finish(planned, output)
-
-    @torch.compiler.disable
-    def _describe(self, given: Arguments, options: Mapping[str, Any]) -> ModelCall:
-        from comfy.ldm.modules.attention import optimized_attention
-
-        model, patcher = self.base.diffusion_model, self.base.current_patcher
-        conditions = {n: x for n, x in given.items() if n not in (*_NOT_CONDITIONS, "kwargs")}
-        window = getattr(options.get("context_window"), "index_list", None)
-        replaced = options.get("patches_replace", {}).get("dit", {})
-        conditions["options"] = repr([options.get("uuids"), window, list(replaced)])
-        # LoRAs that are hooked to a condition change their strength by keyframes.
-        hooks = getattr(patcher.current_hooks, "hooks", ())
-        grid = grid_of(model, given["x"])
-        return ModelCall(
-            given["x"],
-            grid,
-            lambda: float(options["sigmas"].max()),
-            conditions,
-            lambda: (patcher.patches_uuid, [hook.strength for hook in hooks]),
-            {},
-            trains=False,
-            video_start=self.family.start(model, given, grid),
-            other_cache="EasyCache" if "easycache" in options else None,
-            may_skip=True,
-            dense_kernel=optimized_attention.__name__,
-        )
-
-    @torch.compiler.disable
-    def _attend(
+    def __init__(
         self,
-        override: Callable[..., Tensor] | None,
-        function: Callable[..., Tensor],
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        heads: int,
-        mask: Tensor | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
-        """Stands in for every attention call. `override` is one that another node has set."""
-        attention = function if override is None else functools.partial(override, function)
-        (layer, self._next), by_head = (self._next, None), kwargs.get("skip_reshape", False)
-        if layer is not None:
-            inputs = [
-                x.transpose(1, 2) if by_head else x.unflatten(2, (heads, -1)) for x in (q, k, v)
-            ]
-            key_mask = None if mask is None else self._key_mask(mask)
-            if mask is not None and key_mask is None:
-                layer.pass_by(Reason.MASK_NOT_OF_KEYS)
-            elif q.shape != k.shape or inputs[0].shape[1] < self._tokens or "scale" in kwargs:
-                layer.pass_by(Reason.NOT_SELF_ATTENTION)
-            else:
-                shapes = {"skip_reshape": True, "skip_output_reshape": False}
-                self._attention = functools.partial(attention, **kwargs | shapes)
-                out = layer(inputs[0], inputs[1], inputs[2], key_mask)
-                return out.transpose(1, 2) if kwargs.get("skip_output_reshape") else out.flatten(2)
-        return attention(q, k, v, heads, mask, *args, **kwargs)
+        base: Any,
+        family: Family,
+        modules: Mapping[str, nn.Module],
+        runner: Runner,
+        neighbours: Neighbours,
+        cfg: float,
+    ) -> None:
+        self._base, self._family, self._runner, self._cfg = base, family, runner, cfg
+        self._neighbours, checks = neighbours, neighbours.dense_kernel == UNKNOWN_KERNEL
+        self._attentions = [
+            SelfAttention(module, runner.model, index, bool(family.guides), checks)
+            for index, module in enumerate(modules.values())
+        ]
+        self._thread: int | None = None
+        self._calls: Counter[Hashable] = Counter()
+        self._reached: set[int] = set()
+        self._obstacle: Reason | None = None
 
-    def _key_mask(self, mask: Tensor) -> Tensor | None:
-        """Bool `[batch, keys]`, if `mask` only hides keys. All layers are given the same one."""
-        if self._mask is None or self._mask[0] is not mask:
-            shown = mask if mask.dtype == torch.bool else mask == 0
-            of_keys = mask.ndim > 2 and mask.numel() == len(mask) * mask.shape[-1]
-            plain = of_keys and (shown is mask or bool((shown | (mask <= _HIDDEN)).all()))
-            self._mask = mask, shown.flatten(1) if plain else None
-        return self._mask[1]
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        """A context around one guided prediction. Other calls of the model are left alone."""
+        self._thread, self._calls = threading.get_ident(), Counter()
+        try:
+            yield
+        finally:
+            self._thread = None
+        if self._reached and not self._calls:
+            self._note_step_cache()
 
-    def _dense(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
-        """By the user's attention function."""
-        assert self._attention is not None
-        mask = None
-        if key_mask is not None:
-            mask = q.new_zeros(key_mask.shape).masked_fill_(~key_mask, torch.finfo(q.dtype).min)
-        by_head = (x.transpose(1, 2) for x in (q, k, v))
-        out = self._attention(*by_head, q.shape[2], None if mask is None else mask[:, None])
-        return out.unflatten(2, q.shape[2:])
+    def _note_step_cache(self) -> None:
+        name = self._neighbours.step_cache or _UNNAMED_CACHE
+        self._neighbours = self._neighbours._replace(step_cache=name)
+
+    def apply_model(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Wraps a call of the model, outside any compiled code and any recorded allocations."""
+        if executor.class_obj is not self._base or threading.get_ident() != self._thread:
+            return executor(x, *args, **kwargs)
+        names = "t", "c_concat", "c_crossattn", "control", "transformer_options"
+        given = dict(zip(names, args, strict=False)) | kwargs
+        options = given["transformer_options"]
+        call = describe_call(self._base, self._family, self._neighbours, x, given)
+        call, label = self._labelled(call, options)
+        while True:
+            planned = plan_call(self._runner, call, said=label)
+            try:
+                output = self._run(planned, options, lambda: executor(x, *args, **kwargs))
+                break
+            except torch.OutOfMemoryError:
+                if not self._free_memory(planned):
+                    raise
+            clean_up_failed_call()
+        self._observe(planned)
+        self._runner.finish(planned, streams_of(self._base, output, given.get("latent_shapes")))
+        return output
+
+    def _labelled(self, call: ModelCall, options: Options) -> tuple[ModelCall, CallLabel]:
+        kinds, prompts = options.get("cond_or_uncond", [0]), tuple(options.get("uuids", ()))
+        window = tuple(getattr(options.get("context_window"), "index_list", ()))
+        # A batch of areas has several conditions too, but each with latents of its own.
+        first, *others = call.samples[0].chunk(len(kinds))
+        are_branches = len(others) + 1 == len(kinds) and all(map(first.equal, others))
+        # A guider that calls a condition again has changed something, so the two share nothing.
+        repeats = self._calls[prompts, window]
+        self._calls[prompts, window] += 1
+        plain = are_branches and not repeats and set(kinds) <= {0, 1}
+        scales = tuple(1 - self._cfg if kind else self._cfg for kind in kinds) if plain else ()
+        call = dataclasses.replace(call, switches=(call.switches, repeats), scales=scales)
+        return call, CallLabel((prompts, repeats), window, len(kinds) if are_branches else 1)
+
+    def _run(self, planned: PlannedCall, options: Options, model: Callable[[], Tensor]) -> Tensor:
+        with ExitStack() as undo:
+            undo.callback(self._runner.leave)
+            for attention in self._attentions if self._obstacle is None else ():
+                undo.enter_context(attention.installed(options, planned.call.tokens))
+            return model()
+
+    def _free_memory(self, planned: PlannedCall) -> bool:
+        """Give up the cache, or else sparse attention. False if both are gone already."""
+        if self._runner.give_up_cache(planned):
+            return True
+        had_attention, self._obstacle = self._obstacle is None, Reason.OUT_OF_MEMORY
+        return had_attention
+
+    def _observe(self, planned: PlannedCall) -> None:
+        """See what other nodes have done to the layers of a call."""
+        assert planned.context is not None
+        layers = [each.layer for each in self._attentions]
+        ran = {*planned.context.results, *(x.index for x in layers if x.obstacle)}
+        self._reached |= ran
+        for layer in layers:
+            if self._obstacle or layer.index not in self._reached:
+                layer.pass_by(self._obstacle or Reason.OUT_OF_REACH)
+        is_first = self._calls.total() == 1 and self._obstacle is None
+        if is_first and 2 * len(ran) < len(self._reached):
+            self._note_step_cache()
+        deviations = [each.deviation for each in self._attentions if each.deviation is not None]
+        if deviations and torch.stack(deviations).max() > _LARGEST_DEVIATION:
+            self._obstacle = self._obstacle or Reason.OTHER_ATTENTION
