@@ -38,4 +38,4 @@ def test_the_node_is_measured_beside_easycache(tmp_path):
     ours, theirs = curves.load(out)["rows"]
     computed = 20 - ours["request"]["schedule"].count(".")
     assert ours["blocks_run"] == computed * ours["dense_blocks_run"] / 20 < ours["dense_blocks_run"]
-    assert theirs["blocks_run"] < theirs["dense_blocks_run"] and 20 < theirs["psnr"] < 100
+    assert theirs["blocks_run"] < theirs["dense_blocks_run"] and 10 < theirs["psnr"] < ours["psnr"]

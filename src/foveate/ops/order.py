@@ -56,7 +56,7 @@ def cube_order(grid: Grid, stretch: float = 1.0) -> Tensor:
     """
     tokens = math.prod(grid)
     position = torch.arange(tokens, device="cpu")
-    coordinates = torch.stack(torch.unravel_index(position, grid), 1)
+    coordinates = torch.stack(torch.unravel_index(position, [*map(int, grid)]), 1)
     order = position
     weights = torch.tensor([0.999, stretch, stretch], dtype=torch.float64, device="cpu")
     for level in range((tokens - 1).bit_length(), 1, -1):
