@@ -88,3 +88,15 @@ def test_a_faster_dense_backend_leaves_less_to_gain(pipe, monkeypatch):
         assert pipe.transformer.blocks[0].attn1.processor._attention_backend == "_native_math"
     finally:
         pipe.transformer.set_attention_backend("native")
+
+
+@pytest.mark.parametrize(("guidance", "steps"), [(1, 1), (1, 4), (5, 2), (5, 4), (1, 12)])
+def test_probes_that_find_nothing_to_save_stop_before_they_cost_3_percent(
+    pipe, guidance, steps, monkeypatch
+):
+    """By the cost model, with probes as costly as they are on a GPU at 15,000 tokens."""
+    estimate = costs.estimate
+    monkeypatch.setattr(costs, "estimate", lambda *x: estimate(*x)._replace(probing=0.2, other=1))
+    pipe.transformer = wans.transformer(num_layers=12)
+    error, report = run(pipe, guidance=guidance, steps=steps, tolerance=1e-6)
+    assert error < 1e-6 and 0.97 < report.request.speedup < 1

@@ -9,7 +9,7 @@ In the shapes below, `steps` counts those computed steps, of which the present o
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from foveate.policy import transfers
 from foveate.policy.budget import LEAST_KEEP
 from foveate.policy.costs import Costs
 from foveate.policy.layer_history import ERROR_DECAY, PROBE_KEEP, LayerHistory, relative
-from foveate.policy.plans import Action, LayerPlan, dense_layer
+from foveate.policy.plans import Action, LayerPlan, StepPlan, dense_layer
 from foveate.policy.reasons import Reason
 from foveate.policy.setup import CallRole, Setup, has_followers, leading_share
 from foveate.policy.shapes import Array
@@ -42,7 +42,7 @@ class Outlook(NamedTuple):
         earlier_steps: how many computed steps this video has had.
         calls: of the model in a step, as far as they are known.
         smooth: the latents have moved little since the last step, so stored results may be used.
-        may_probe_again: there is time for dense layers to see whether they have become sparser.
+        spare_time: what probes may take in a mean layer, to see whether it can be sparse.
     """
 
     positions: Array
@@ -50,7 +50,7 @@ class Outlook(NamedTuple):
     earlier_steps: int
     calls: tuple[CallRole, ...]
     smooth: bool
-    may_probe_again: bool = True
+    spare_time: float = math.inf
 
 
 class _Option(NamedTuple):
@@ -206,6 +206,7 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
     probes_shared = may_get_cache and outlook.earlier_steps == 1 and has_followers(outlook.calls)
     sharing_layers = setup.storage.layers + setup.storage.selection_layers
     may_probe = (len(outlook.positions) > 1 or setup.records) and not setup.trusts_prior
+    prices, spare_time = tuple(outlook.prices.tolist()), outlook.spare_time * history.layers
 
     plans = []
     for layer, choice in enumerate(choices.tolist()):
@@ -214,14 +215,17 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
         unmeasured = needs_reprobe or bool(np.isnan(history.measured_at[layer]))
         action = _ACTIONS[choice]
         if unmeasured and setup.probe_before_first_step:
-            plan = LayerPlan(Action.PROBE_THEN_DECIDE, probes_sparse=True, price=price)
+            plan = LayerPlan(Action.PROBE_THEN_DECIDE, probes_sparse=True, prices=prices)
         elif unmeasured or action == Action.DENSE:
             is_stale = bool(history.measured_at[layer] - position > _PROBES_APART)
-            probe_due = unmeasured or (is_stale and outlook.may_probe_again)
+            has_time = spare_time >= setup.costs.probing
+            probes = (unmeasured or is_stale) and may_probe and has_time
+            spare_time -= probes * setup.costs.probing
+            untried = Reason.TOO_FEW_STEPS if has_time else Reason.NO_TIME_TO_PROBE
             plan = LayerPlan(
                 Action.DENSE,
-                reason=Reason.TOO_FEW_STEPS if unmeasured else Reason.TOO_INACCURATE,
-                probes_sparse=probe_due and may_probe,
+                reason=untried if unmeasured else Reason.TOO_INACCURATE,
+                probes_sparse=probes,
                 shares_selection=shares,
             )
         else:
@@ -246,6 +250,12 @@ def _with_int8(setup: Setup, plan: LayerPlan, int8_mse: float, price: float) -> 
     return replace(plan, int8=True, error=math.hypot(plan.error or 0, int8_mse**0.5))
 
 
+def has_time_to_probe(setup: Setup, step: StepPlan, earlier: Iterable[LayerPlan]) -> bool:
+    """Whether a `PROBE_THEN_DECIDE` layer may probe, given what the `earlier` layers have run."""
+    saved = (setup.costs.dense - setup.costs.of_plan(ran) + ran.later_saving for ran in earlier)
+    return step.spare_time + sum(saved) > 0
+
+
 def decide_layer(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
     """The plan of a `PROBE_THEN_DECIDE` layer, once its probe has run.
 
@@ -254,12 +264,17 @@ def decide_layer(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
     """
     by_video = relative(squares, squares[:, :1].sum(2, keepdims=True))
     _, head_mse, *int8_mse = by_video[by_video[:, 1].sum(1).argmax()]
-    costs = setup.costs
-    best = _best_keep_ratios(setup, head_mse[None], np.array([plan.price / costs.per_key]))
-    keep, mse = best[0][0], float(best[1][0])
-    # The probe has already ordered the keys.
-    time = costs.sparse(float(keep.mean())) - costs.ordering * setup.by_content
-    if time + plan.price * mse >= costs.dense:
-        return LayerPlan(Action.DENSE, reason=Reason.TOO_INACCURATE, probes_sparse=True)
-    sparse = LayerPlan(Action.SPARSE, tuple(keep.tolist()), error=mse**0.5, probes_sparse=True)
-    return _with_int8(setup, sparse, float(np.sum(int8_mse)), plan.price)
+    costs, prices = setup.costs, np.array(plan.prices)
+    keep, mse = _best_keep_ratios(setup, head_mse[None], prices[:, None] / costs.per_key)
+    keep, mse = keep[:, 0], mse[:, 0]  # by step
+    savings = costs.dense - costs.sparse(keep.mean(-1))
+    savings[0] += costs.ordering * setup.by_content  # the probe has already ordered the keys
+    gains = savings > prices * mse
+    decided = LayerPlan(
+        Action.DENSE, probes_sparse=True, later_saving=float(savings[1:] @ gains[1:])
+    )
+    if not gains[0]:
+        return replace(decided, reason=Reason.TOO_INACCURATE)
+    ratios, error = tuple(keep[0].tolist()), math.sqrt(mse[0])
+    sparse = replace(decided, action=Action.SPARSE, keep=ratios, error=error)
+    return _with_int8(setup, sparse, float(np.sum(int8_mse)), plan.prices[0])

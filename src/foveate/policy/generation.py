@@ -9,6 +9,7 @@ A step is planned in two parts. `plan_forecast` decides whether the model runs, 
 is computed `plan_attention` decides what its layers do.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -32,7 +33,7 @@ _REPAIRED = 0.65  # what the repair leaves of that gain, since random errors par
 _CORRELATED = 6.4  # the distance over which attention errs alike, so that its errors add unsquared
 _USUAL_ATTENTION = 0.4  # its time in a computed step, where it may be sparse
 
-_LARGEST_SLOWDOWN = 0.015  # that repeated probes may cause in a request that saves nothing
+_LARGEST_SLOWDOWN = 0.015  # that probes may cause in a request that saves nothing
 
 
 class StepInfo(NamedTuple):
@@ -199,14 +200,15 @@ def _why_computed(forecasts: Forecasts, steps_left: int) -> Reason:
     return Reason.NOT_FINITE if forecasts.roughness is None else Reason.TOO_INACCURATE
 
 
-def has_time_to_probe(setup: Setup, step: StepInfo, forecast_steps: int, saved: float) -> bool:
-    """Whether one more probe of every layer leaves the request hardly slower than a dense one.
+def spare_time(setup: Setup, step: StepInfo, forecast_steps: int, saved: float) -> float:
+    """What probes may take of a mean layer, and leave the request hardly slower than a dense one.
 
     `saved` is the sum of `time_saved` over its computed steps.
     """
+    if setup.records or setup.config.dispatch == "sparse":
+        return math.inf
     steps = step.earlier + len(step.own_sigmas)
-    spare = saved + (forecast_steps + _LARGEST_SLOWDOWN * steps) * (setup.costs.other + 1)
-    return setup.records or setup.costs.probing <= spare
+    return saved + (forecast_steps + _LARGEST_SLOWDOWN * steps) * (setup.costs.other + 1)
 
 
 def time_saved(setup: Setup, ran: StepPlan) -> float:
@@ -221,7 +223,7 @@ def plan_attention(
     earlier_steps: int,
     calls: Sequence[CallRole],
     smooth: bool,
-    may_probe_again: bool = True,
+    spare_time: float = math.inf,
 ) -> StepPlan:
     """The layers of a computed step. The last four arguments are as in `attention.Outlook`."""
     if setup.has_fixed_plan:
@@ -232,7 +234,7 @@ def plan_attention(
     if not setup.rules.weighting:
         prices = np.full(len(sigmas), layer_time / forecast.price)  # about the mean over a request
     outlook = attention.Outlook(
-        distance(sigmas), prices, earlier_steps, tuple(calls), smooth, may_probe_again
+        distance(sigmas), prices, earlier_steps, tuple(calls), smooth, spare_time
     )
     # A model that was trained in one token order keeps it.
     order_known = setup.trusts_prior or setup.probe_before_first_step or any(setup.learnt.budgets)
@@ -244,6 +246,7 @@ def plan_attention(
         repairs=setup.repairs,
         tries_token_orders=earlier_steps == 0 and not order_known,
         error_weight=float(gains[0] * forecast.spans[0]),
+        spare_time=spare_time * history.layers,
         storage=setup.storage,
     )
 

@@ -34,7 +34,9 @@ class LayerPlan:
         reused_groups: the far groups of ranks whose stored states it uses, and does not fetch.
         int8: its sparse attention has q and k in INT8.
         transfer_error: if not 0, it sends INT8 between nodes, and this counts as the error of that.
-        price: for `PROBE_THEN_DECIDE`, the time that a squared error of 1 is worth.
+        prices: for `PROBE_THEN_DECIDE`, the time that a squared error of 1 is worth, in this step
+            and in each later one.
+        later_saving: the time that such a layer, once it has decided, expects to save in those.
     """
 
     action: Action
@@ -46,7 +48,8 @@ class LayerPlan:
     reused_groups: tuple[Band, ...] = ()
     int8: bool = False
     transfer_error: float = 0.0
-    price: float = 0.0
+    prices: tuple[float, ...] = ()
+    later_saving: float = 0.0
 
     @property
     def mean_keep(self) -> float:
@@ -76,6 +79,7 @@ class StepPlan:
         by_content, repairs: as in `Setup`.
         tries_token_orders: a few layers also try every token order.
         error_weight: what a relative error of attention at this step does to the final latents.
+        spare_time: what its probes may take beyond what they save, summed over the layers.
     """
 
     layers: tuple[LayerPlan, ...]
@@ -85,6 +89,7 @@ class StepPlan:
     repairs: bool = False
     tries_token_orders: bool = False
     error_weight: float = 0.0
+    spare_time: float = 0.0
     storage: Storage = field(default_factory=Storage)
 
     def with_layers(self, changed: Mapping[int, LayerPlan]) -> "StepPlan":

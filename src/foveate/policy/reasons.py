@@ -102,6 +102,11 @@ class Reason(Enum):
         "sparse attention would err too much",
         "the error would be too large for this tolerance; raise tolerance",
     )
+    NO_TIME_TO_PROBE = (
+        "no time to try sparse attention",
+        "sparse attention erred too much in the blocks where it was tried, and trying the others "
+        "would have made the request slower; raise tolerance",
+    )
     NOT_FINITE = (
         "not finite",
         "the model's predictions are not finite; check the prompt's embeddings and the precision",

@@ -52,10 +52,14 @@ class GenerationContext(ForwardContext):
         plan = self.plan.layers[call.layer]
         if plan.action == Action.REUSE and self._anchor(call.layer, plan) is None:
             plan = dense_layer(Reason.ANCHOR_MISSING)
-        sparse_call, order = self._arranged(call, plan)
         if plan.action == Action.PROBE_THEN_DECIDE:
-            squares = self.meter.probe_now(sparse_call, plan, order)
-            plan = attention.decide_layer(self.setup, plan, squares)
+            earlier = (result.ran for result in self.results.values())
+            if not attention.has_time_to_probe(self.setup, self.plan, earlier):
+                plan = dense_layer(Reason.NO_TIME_TO_PROBE)
+        (sparse_call, order), trial = self._arranged(call, plan), None
+        if plan.action == Action.PROBE_THEN_DECIDE:
+            trial = self.meter.try_sparse(sparse_call, plan, order)
+            plan = attention.decide_layer(self.setup, plan, trial.squares())
         self._prefetch(call.layer + 1)
 
         keep = self.keep_ratios(sparse_call, plan)
@@ -71,7 +75,7 @@ class GenerationContext(ForwardContext):
             outputs = self.attend_over(call if selection is None else sparse_call, selection)
         if plan.action != Action.ANCHOR:
             with torch.no_grad():
-                self.meter.measure(sparse_call, plan, order, outputs[0])
+                self.meter.measure(sparse_call, plan, order, outputs[0], trial)
         return LayerResult(outputs, plan, keep)
 
     def selection(self, call: LayerCall, keep: Tensor | None) -> Tensor | None:

@@ -33,6 +33,17 @@ class ProbeSelection(NamedTuple):
     order: Tensor | None
 
 
+class Trial(NamedTuple):
+    """Sparse attention on a few queries. `rows` are as `try_selections` gives them."""
+
+    view: View
+    rows: Tensor
+
+    def squares(self) -> Array:
+        """As `attention.decide_layer` takes them. This waits for the GPU."""
+        return self.rows.square().sum((2, 4)).transpose(0, 1).double().cpu().numpy()
+
+
 @resident
 def _repair_rows(tokens: int, turn: int) -> Tensor:
     """Rows from all over a video: a third that are probed, and then those for the repair's fit."""
@@ -69,8 +80,18 @@ class Meter:
         shared = self.selections.get(layer) if plan.shares_selection else None
         return None if shared is None else shared.order
 
-    def measure(self, call: LayerCall, plan: LayerPlan, order: Tensor | None, out: Tensor) -> None:
-        """Measure the error of `out`, after any repair. Where it is exact, run any probe."""
+    def measure(
+        self,
+        call: LayerCall,
+        plan: LayerPlan,
+        order: Tensor | None,
+        out: Tensor,
+        trial: Trial | None,
+    ) -> None:
+        """Measure the error of `out`, after any repair.
+
+        Where it is exact, run any probe, unless the layer has already made that `trial`.
+        """
         placement = call.placement
         if self.tries_int8_transfers:
             self._try_int8_transfers(call)
@@ -80,8 +101,7 @@ class Meter:
             exact = placement.probe(call.inputs, call.selector.backend).float()
             self.probes.add(call.layer, placement.heads, exact, placement.probed_rows(out) - exact)
         elif plan.probes_sparse:
-            view = placement.view(call.inputs, call.selector)
-            exact, error, *_ = self._try_sparse(call.layer, plan, view, order, PROBED_GROUPS)
+            view, (exact, error, *_) = trial or self.try_sparse(call, plan, order)
             self.probes.add(call.layer, view.heads, exact, error)
             if self.plan.tries_token_orders:
                 self._try_token_orders(call, view, by_content=order is not None)
@@ -93,17 +113,9 @@ class Meter:
     def add_far_groups(self, layer: int, parts: Tensor) -> None:
         self.probes.far[layer] += parts[: self.probes.far.shape[1]]
 
-    def probe_now(self, call: LayerCall, plan: LayerPlan, order: Tensor | None) -> Array:
-        """The squares that `attention.decide_layer` takes. This waits for the GPU."""
-        view = call.placement.view(call.inputs, call.selector)
-        tried = self._try_sparse(call.layer, plan, view, order, 2 * PROBED_GROUPS)
-        return tried.square().sum((2, 4)).transpose(0, 1).double().cpu().numpy()
-
-    def _try_sparse(
-        self, layer: int, plan: LayerPlan, view: View, order: Tensor | None, count: int
-    ) -> Tensor:
-        """`try_selections` on `count` groups."""
-        groups, rows = sampled_groups(view.layout, self.step, count)
+    def try_sparse(self, call: LayerCall, plan: LayerPlan, order: Tensor | None) -> Trial:
+        layer, view = call.layer, call.placement.view(call.inputs, call.selector)
+        groups, rows = sampled_groups(view.layout, self.step, PROBED_GROUPS)
         if layer not in self.selections or not plan.shares_selection:
             videos = len(view.q) // self.batched_branches
             asked = view.q[:videos], view.k[:videos], view.layout, groups, (PROBE_KEEP,)
@@ -113,7 +125,7 @@ class Meter:
         tried = try_selections(view, rows, selection, self.tail, self.tries_int8)
         if self.tries_int8:
             self.probes.int8[layer] = tried[::2].flatten(1).square().sum(1)
-        return tried
+        return Trial(view, tried)
 
     def _try_token_orders(self, call: LayerCall, view: View, by_content: bool) -> None:
         apart = max(1, len(self.plan.layers) // _ORDER_LAYERS)

@@ -240,9 +240,9 @@ class Window:
         self._computed_sigma = step.sigma
         smooth = smooth or (self.computed_steps == 0 and setup.trusts_prior)
         forecast_steps = max(0, earlier_steps - self.computed_steps)
-        may_probe = generation.has_time_to_probe(setup, step, forecast_steps, self._time_saved)
+        spare = generation.spare_time(setup, step, forecast_steps, self._time_saved)
         self.plan = generation.plan_attention(
-            setup, self.history, forecast, self.computed_steps, self.calls, smooth, may_probe
+            setup, self.history, forecast, self.computed_steps, self.calls, smooth, spare
         )
         if replan := self.model.variant.replan:
             self.plan = replan(self.plan, self.computed_steps)
