@@ -52,7 +52,7 @@ def test_the_target_is_reached_within_the_budget_and_the_check_is_true(
     reports, report = [], Handle.report
     monkeypatch.setattr(Handle, "report", lambda self: reports.append(report(self)) or reports[-1])
     found = calibrated(pipe, target, steps, guidance_scale=guidance)
-    assert sum(1 / each.request.speedup for each in reports) <= 8 and -3 < found.psnr - target < 4
+    assert sum(1 / each.request.speedup for each in reports) <= 8 and -1 < found.psnr - target < 4
     assert ("short" in str(found)) == (found.psnr < target - 1)
     assert found.speedup > 1 and found.exact_psnr > 70 and f"{found.psnr:.1f} dB" in str(found)
 
@@ -68,7 +68,7 @@ def test_the_target_is_reached_within_the_budget_and_the_check_is_true(
     assert not any("first steps" in block.dense_calls for block in report.blocks)
     with safe_open(file, "pt") as opened:
         about = json.loads(opened.metadata()["about"])
-    assert about.keys() == {*dataclasses.asdict(found), "calls", "weights"} - {"prior"}
+    assert about.keys() == {*dataclasses.asdict(found), "calls", "weights", "accuracy"} - {"prior"}
 
 
 def add_lora(pipe):

@@ -73,7 +73,8 @@ def test_predictors_and_profiles_learn_nothing_from_padding():
     torch.testing.assert_close(*states)
 
 
-def test_a_compiled_pipeline_is_checked_and_stays_near_the_dense_video(short_is_long):
+def test_a_compiled_pipeline_is_checked_and_stays_near_the_dense_video(short_is_long, kernel_costs):
+    kernel_costs(per_key=1)
     model, counter = transformer(), CompileCounterWithBackend("aot_eager")
     absent = dict.fromkeys(("text_encoder", "tokenizer", "vae", "text_encoder_2", "tokenizer_2"))
     scheduler = FlowMatchEulerDiscreteScheduler(shift=7.0)

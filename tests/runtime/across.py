@@ -75,8 +75,7 @@ def moving(group):
                 got = wans.sample(pipe, (4, 8, 16), steps=20, callback_on_step_end=note_traffic)
             assert oracle.error(got, want) < 0.05
             found[name] = handle.report()
-    dense, reusing = ranks.tally(*(report.bytes_between_nodes for report in found.values()))
-    assert 0 < reusing < 0.5 * dense
+    assert 0 < found["reuse"].bytes_between_nodes < 0.5 * found["dense"].bytes_between_nodes
     silent = [before == after for before, after in itertools.pairwise(sent)]
     assert any(silent) and silent == [mark == "." for mark in found["reuse"].request.schedule]
 

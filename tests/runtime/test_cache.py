@@ -37,13 +37,13 @@ def test_windows_share_one_budget():
     grid, most = (2, 16, 32), 0
     windows = [inputs_for(grid, 2)[0] for _ in range(3)]
     module, budget = foveate.VideoAttention(1, 2, windows[0].shape[-1]), 1.5 * windows[0][0].nbytes
-    handle = foveate.apply(module, **ON, cache_gib=budget / 2**30, offload_gib=0)
-    with handle, handle.request(9), random_plans(0):
-        for number in range(9):
+    handle = foveate.apply(module, **ON, tolerance=1.0, cache_gib=budget / 2**30, offload_gib=0)
+    with handle, handle.request(24):
+        for number in range(24):
             for x in windows:
-                step(module, x, grid, None, 1 - number / 9)
+                step(module, x, grid, None, 1 - number / 24)
             most = max(most, held_bytes())
-    assert 0 < most <= budget and not held_bytes()
+    assert 0 < most <= budget and not held_bytes() and handle.report().sparse_calls
 
 
 @pytest.mark.gpu
@@ -68,7 +68,9 @@ def drifting(jump=None):
             if jump is not None and number >= jump:
                 now[:3] = other[:3]  # unannounced: the latents go on as before
             got = step(module, now, grid, None, 1 - number / 30)
-            errors.append(oracle.error(got, oracle.dense(*now[:3].double())))
+            want = oracle.dense(*now[:3].double())
+            mean = want.mean(1, keepdim=True)  # which a bias could as well have added
+            errors.append(oracle.error(got - mean, want - mean))
     return errors, handle.report()
 
 
@@ -76,7 +78,7 @@ def test_the_measured_error_is_the_true_one_and_includes_the_last_step():
     errors, report = drifting()
     (block,) = report.blocks
     sparse = [error for error, mark in zip(errors, block.schedule, strict=True) if mark == "F"]
-    assert len(sparse) > 15 and block.schedule[-1] == "F" and block.work < 1
+    assert len(sparse) > 15 and block.schedule[-1] == "F" and block.work < 0.9
     assert block.reuse_error[1] == pytest.approx(sum(sparse) / len(sparse), rel=0.15)
     before, after = (drifting(jump)[1].request.error for jump in (None, 29))
     assert after > 1.1 * before

@@ -343,7 +343,7 @@ def test_the_report_opens_with_the_last_request_and_shows_what_ran():
     assert computed == {step or 0 for step in ran} and report.blocks[0].calls == 2 * (9 + 20)
     assert report.request.seconds > 0 and report.request.speedup > 1
     assert (
-        f"{len(ran)} steps computed and {20 - len(ran)} forecast; error"
+        f"{len(ran)} steps computed and {20 - len(ran)} forecast; estimated error"
         in str(report).split("\n")[0]
     )
     handle.reset_report()

@@ -24,7 +24,7 @@ def demo(
     print_comparison(report["compare"])
     print(
         "Trained {steps} steps, the last at {tokens} tokens with {attention} attention in "
-        "{seconds_per_step:.3f} s each; the loss fell from {first_loss:.3f} to "
+        "{seconds_per_step:.3f} s each; the loss went from {first_loss:.3f} to "
         "{last_loss:.3f}.".format(**report["training"])
     )
     if (mean := report["compare"]["mean"])["seconds"] > mean["dense_seconds"]:

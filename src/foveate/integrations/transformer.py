@@ -23,7 +23,9 @@ from foveate.integrations.inference import plan_call
 from foveate.integrations.intercept import Intercepted, intercepted, intercepting
 from foveate.integrations.models import KnownModel
 from foveate.integrations.pipeline import BranchNames, PipelineCall, label_of, running_pipeline
+from foveate.integrations.projections import read_importance
 from foveate.integrations.spec import Arguments, ModelSpec, grid_of, heads_of, self_attentions
+from foveate.policy.importance import Importance
 from foveate.runtime.call import LAST, ModelCall
 from foveate.runtime.model import ModelInfo
 from foveate.runtime.runner import PlannedCall, Runner
@@ -55,8 +57,18 @@ class Transformer:
         names = [prefix + name for name in self.attentions]
         weights = sum(w.numel() for b in spec.blocks(model).values() for w in b.parameters())
         readers = functools.partial(digest_of, model), functools.partial(fingerprint_of, model)
-        self.info = ModelInfo(ModelShape(names, *widths.pop(), weights), _UNPLANNED, *readers)
+        shape = ModelShape(names, *widths.pop(), weights)
+        self.info = ModelInfo(shape, _UNPLANNED, *readers, self._importance)
         self._branch_names = BranchNames(model)
+
+    def _importance(self) -> Importance:
+        readable, shape = set(map(id, state_of(self.module).weights)), self.info.shape
+
+        def read(linear: nn.Module) -> Tensor | None:
+            weight = getattr(linear, "weight", None)
+            return weight if id(weight) in readable else None
+
+        return read_importance(self.attentions.values(), shape.heads, shape.head_dim, read)
 
     def _check(self, name: str, processor: object) -> None:
         processor = processor.stock if isinstance(processor, Intercepted) else processor

@@ -103,6 +103,7 @@ def pool(
             _pool, batch * blocks * heads, strided(k), strided(v), order, text_mask,
             strided(shared_k), strided(shared_v), weights, longest, ranges,
             heads, blocks, cubes, pooled, text, text_start, dim, padded(dim),
-            num_warps=max(1, padded(dim) // 128),
+            # Copying text keeps a whole block in registers, and one warp would spill it.
+            num_warps=max(1, padded(dim) // 128) * (4 if text else 1),
         )  # fmt: skip
     return Shared(shared_k, shared_v, weights, pooled, longest, ranges)

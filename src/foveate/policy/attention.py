@@ -20,7 +20,8 @@ from foveate.ops.attention import DEFAULT_KEEP
 from foveate.policy import transfers
 from foveate.policy.budget import LEAST_KEEP
 from foveate.policy.costs import Costs
-from foveate.policy.layer_history import ERROR_DECAY, PROBE_KEEP, LayerHistory, relative
+from foveate.policy.fitted import ERROR_DECAY, PROBES_APART
+from foveate.policy.layer_history import PROBE_KEEP, LayerHistory, relative
 from foveate.policy.plans import Action, LayerPlan, StepPlan, dense_layer
 from foveate.policy.reasons import Reason
 from foveate.policy.setup import CallRole, Setup, has_followers, leading_share
@@ -29,7 +30,7 @@ from foveate.policy.shapes import Array
 HORIZON = 12
 """Computed steps that are looked ahead."""
 
-_PROBES_APART = 0.35  # in `sigmas.distance`; a dense layer tries sparse attention this often
+_NEVER = 1e30  # a price at which no error is worth any time
 _ACTIONS = Action.DENSE, Action.SPARSE, Action.ANCHOR, Action.REUSE
 
 
@@ -38,7 +39,7 @@ class Outlook(NamedTuple):
 
     Attributes:
         positions: `[steps]`, in `sigmas.distance`.
-        prices: `[steps]`, the cost of a squared error of 1 in one layer.
+        prices: `[steps]`, the cost of a squared error of 1 in a layer of average importance.
         earlier_steps: how many computed steps this video has had.
         calls: of the model in a step, as far as they are known.
         smooth: the latents have moved little since the last step, so stored results may be used.
@@ -69,14 +70,19 @@ def plan_layers(setup: Setup, history: LayerHistory, outlook: Outlook) -> tuple[
         plans = [dense_layer(reason)] * history.layers
     else:
         plans = _cheapest_plans(setup, history, outlook)
-    position, price = outlook.positions[0], outlook.prices[0]
-    for layer, plan in enumerate(plans):
+    position, prices = outlook.positions[0], _prices(setup, outlook)[0].tolist()
+    for layer, (plan, price) in enumerate(zip(plans, prices, strict=True)):
         if outlook.earlier_steps:  # the first step measures the error of INT8
             plan = transfers.with_int8(setup, plan, history.int8_mse[layer], price)
         if outlook.smooth and layer < setup.storage.layers and setup.storage.bands:
             plan = transfers.with_far_groups(setup, history, layer, plan, position, price)
         plans[layer] = plan
     return tuple(plans)
+
+
+def _prices(setup: Setup, outlook: Outlook) -> Array:
+    """`[steps, layers]`: the cost of a squared error of 1."""
+    return outlook.prices[:, None] * setup.layer_importance.layers
 
 
 def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> tuple[Array, Array]:
@@ -106,7 +112,7 @@ def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> tu
 
 def _sparse_option(setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook) -> _Option:
     """Sparse attention with no anchor. Its cost is `[steps, layers]`."""
-    price = outlook.prices[:, None] * history.cfg_gain
+    price = _prices(setup, outlook) * history.cfg_gain
     keep, mse = _best_keep_ratios(setup, history.head_mse, price / costs.per_key)
     return _Option(costs.sparse(keep.mean(-1)) + price * mse, keep)
 
@@ -121,7 +127,7 @@ def _price_of_reuse(
 ) -> Array:
     """`[last step, layers]`: the cost of a `head_mse` of 1, summed over the steps served."""
     age = anchored_at - outlook.positions[:, None]
-    return (outlook.prices[:, None] * _anchor_gain(setup, history, age) * (age >= 0)).cumsum(0)
+    return (_prices(setup, outlook) * _anchor_gain(setup, history, age) * (age >= 0)).cumsum(0)
 
 
 def _new_anchor_option(
@@ -195,7 +201,7 @@ def _cheapest_actions(
 
 def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> list[LayerPlan]:
     choices, keep = _cheapest_actions(setup, history, outlook)
-    position, price = outlook.positions[0], float(outlook.prices[0])
+    position, prices = outlook.positions[0], _prices(setup, outlook).T.tolist()
     ages = np.zeros(history.layers), history.anchored_at - position
     gains = ages[0], history.cfg_gain, *(_anchor_gain(setup, history, age) for age in ages)
     errors = np.sqrt(np.stack(gains) * history.mse_at(keep))
@@ -206,7 +212,11 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
     probes_shared = may_get_cache and outlook.earlier_steps == 1 and has_followers(outlook.calls)
     sharing_layers = setup.storage.layers + setup.storage.selection_layers
     may_probe = (len(outlook.positions) > 1 or setup.records) and not setup.trusts_prior
-    prices, spare_time = tuple(outlook.prices.tolist()), outlook.spare_time * history.layers
+    has_time = outlook.spare_time >= setup.costs.probing
+    # With no time for every probe, layers probe in turn for as long as the results are promising.
+    probes_in_turn = setup.may_decide_in_layer and may_probe and not has_time
+    # Between nodes, a probe sends several times the bytes of the attention itself.
+    may_probe_again = has_time and not setup.far_cost
 
     plans = []
     for layer, choice in enumerate(choices.tolist()):
@@ -215,17 +225,18 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
         unmeasured = needs_reprobe or bool(np.isnan(history.measured_at[layer]))
         action = _ACTIONS[choice]
         if unmeasured and setup.probe_before_first_step:
-            plan = LayerPlan(Action.PROBE_THEN_DECIDE, probes_sparse=True, prices=prices)
+            plan = LayerPlan(Action.PROBE_THEN_DECIDE, probes_sparse=True, prices=(*prices[layer],))
+        elif unmeasured and probes_in_turn:
+            later = _NEVER, *prices[layer][1:]  # what CFG makes of its error is not known yet
+            plan = LayerPlan(
+                Action.PROBE_THEN_DECIDE, probes_sparse=True, shares_selection=shares, prices=later
+            )
         elif unmeasured or action == Action.DENSE:
-            is_stale = bool(history.measured_at[layer] - position > _PROBES_APART)
-            has_time = spare_time >= setup.costs.probing
-            probes = (unmeasured or is_stale) and may_probe and has_time
-            spare_time -= probes * setup.costs.probing
-            untried = Reason.TOO_FEW_STEPS if has_time else Reason.NO_TIME_TO_PROBE
+            is_stale = bool(history.measured_at[layer] - position > PROBES_APART)
             plan = LayerPlan(
                 Action.DENSE,
-                reason=untried if unmeasured else Reason.TOO_INACCURATE,
-                probes_sparse=probes,
+                reason=Reason.TOO_FEW_STEPS if unmeasured else Reason.TOO_INACCURATE,
+                probes_sparse=(unmeasured or (is_stale and may_probe_again)) and may_probe,
                 shares_selection=shares,
             )
         else:
@@ -236,7 +247,7 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
                 float(errors[choice, layer]),
                 shares_selection=shares,
             )
-            plan = _with_int8(setup, plan, history.int8_mse[layer], price)
+            plan = _with_int8(setup, plan, history.int8_mse[layer], prices[layer][0])
         plans.append(plan)
     return plans
 
@@ -270,11 +281,11 @@ def decide_layer(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
     savings = costs.dense - costs.sparse(keep.mean(-1))
     savings[0] += costs.ordering * setup.by_content  # the probe has already ordered the keys
     gains = savings > prices * mse
-    decided = LayerPlan(
-        Action.DENSE, probes_sparse=True, later_saving=float(savings[1:] @ gains[1:])
-    )
+    decided = replace(plan, prices=(), later_saving=float(savings[1:] @ gains[1:]))
+    if plan.prices[0] == _NEVER:
+        return replace(decided, action=Action.DENSE, reason=Reason.TOO_FEW_STEPS)
     if not gains[0]:
-        return replace(decided, reason=Reason.TOO_INACCURATE)
+        return replace(decided, action=Action.DENSE, reason=Reason.TOO_INACCURATE)
     ratios, error = tuple(keep[0].tolist()), math.sqrt(mse[0])
     sparse = replace(decided, action=Action.SPARSE, keep=ratios, error=error)
     return _with_int8(setup, sparse, float(np.sum(int8_mse)), plan.prices[0])

@@ -127,7 +127,7 @@ def estimate(
         select, fixed = overheads(tokens)
         fixed += idle
         ordering, moving = 750 / tokens, 300 / tokens
-        probing = ordering + moving + 1100 / tokens + idle_with_repair
+        probing = ordering + moving + 2600 / tokens + idle_with_repair
         repairing = 1500 / tokens + idle_with_repair - idle
     known = (times for word, times in _DENSE_TIMES.items() if word in dense_kernel)
     kernel_time = next(known, (1.0, 1.0))[device.backend is not HOPPER]

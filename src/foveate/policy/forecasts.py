@@ -12,20 +12,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from foveate.policy import fitted
 from foveate.policy.shapes import Array
 from foveate.policy.sigmas import distance, weight
 
 OUTPUTS = 3
 """How many computed outputs are stored for each CFG branch."""
-
-# These were fitted on small trained models. None depends on a count of steps.
-_SLOPE = 0.8  # the share of the last slope that is extrapolated
-_SHORTEST_SLOPE = 0.07  # a slope that was taken over less than this distance is mostly rounding
-_GROWTH = 0.6  # a miss grows with this power of the way along `_even_position`
-_LATE = 0.5  # how much faster outputs change near the end, in `_even_position`
-_LONGEST_GAP = 0.8  # in `_even_position`, between computed steps
-_CORRECTION = 0.9  # the share of a miss that is made up for
-_LEFT_OVER, _LEFT_AT_END = 0.55, 2.9  # see `_uncorrected`
 
 
 @dataclass(frozen=True)
@@ -51,7 +43,7 @@ class Forecasts:
     def extrapolation(self, sigma: float) -> Array:
         """The forecast at `sigma`, as weights on the `OUTPUTS` stored outputs."""
         base, ahead = _between(*self.computed[-2:]), _between(self.computed[-1], sigma)
-        slope = _SLOPE * ahead * base / (base**2 + _SHORTEST_SLOPE**2)
+        slope = fitted.SLOPE * ahead * base / (base**2 + fitted.SHORTEST_SLOPE**2)
         return np.array([0.0, -slope, 1 + slope])
 
     def steps_to_compute(self, sigmas: Array, price: float) -> list[int]:
@@ -68,8 +60,8 @@ class Forecasts:
         gaps = (positions[:-1, None] - positions[1:]).clip(0)
         first_skipped = np.append(self.skipped[0][0] if self.skipped else sigmas[0], sigmas[1:])
         skipped = (distance(first_skipped)[:, None] - distance(sigmas)).clip(0)
-        errors = self.roughness * gaps**_GROWTH * skipped * _uncorrected(sigmas)
-        costs = np.where((gaps > _LONGEST_GAP) & (skipped > 0), 1e9 * gaps, errors**2 / price)
+        errors = self.roughness * gaps**fitted.MISS_GROWTH * skipped * _uncorrected(sigmas)
+        costs = np.where((gaps > fitted.LONGEST_GAP) & (skipped > 0), 1e9 * gaps, errors**2 / price)
 
         rest, following = np.zeros(len(sigmas)), [0] * len(sigmas)
         for row in reversed(range(len(sigmas))):
@@ -92,7 +84,7 @@ class Forecasts:
         return replace(
             now,
             miss_weights=(*(-self.extrapolation(sigma)[1:]).tolist(), 1.0),
-            owed=owed * (corrects * _CORRECTION * float(_correctable(np.array(sigma)))),
+            owed=owed * (corrects * fitted.CORRECTION * float(_correctable(np.array(sigma)))),
             skipped_distance=_between(self.skipped[0][0], sigma) if self.skipped else 0.0,
         )
 
@@ -141,18 +133,20 @@ def _correctable(sigmas: Array) -> Array:
 
 def _uncorrected(sigmas: Array) -> Array:
     """The error of forecasts that end at these sigmas, over their miss times their distance."""
-    return weight(sigmas) * (_LEFT_AT_END + (_LEFT_OVER - _LEFT_AT_END) * _correctable(sigmas))
+    return weight(sigmas) * (
+        fitted.LEFT_AT_END + (fitted.LEFT_OVER - fitted.LEFT_AT_END) * _correctable(sigmas)
+    )
 
 
 def _even_position(sigmas: Array) -> Array:
     """A position along which outputs change about evenly. Near the end they change faster."""
-    return distance(sigmas) + _LATE * np.log(sigmas + 0.1)
+    return distance(sigmas) + fitted.LATE * np.log(sigmas + 0.1)
 
 
 def _miss_growth(start: float, end: float) -> float:
     """A forecast from one sigma to another misses by this much, times the roughness."""
     first, second = _even_position(np.array([start, end]))
-    return float(max(first - second, 0) ** _GROWTH)
+    return float(max(first - second, 0) ** fitted.MISS_GROWTH)
 
 
 def _between(start: float, end: float) -> float:

@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveate.policy import attention, training
+from foveate.policy import attention, fitted, training
 from foveate.policy.config import Config, error_budget
+from foveate.policy.estimate import Accuracy, Spent, Stage, sensitivity_of, step_weight
 from foveate.policy.forecasts import OUTPUTS, Forecasts
 from foveate.policy.layer_history import LayerHistory
 from foveate.policy.plans import StepPlan
@@ -26,14 +27,7 @@ from foveate.policy.setup import CallRole, Rules, Setup
 from foveate.policy.shapes import Array
 from foveate.policy.sigmas import Schedule, distance, weight
 
-# These were fitted on small trained models. None depends on a count of steps.
-_PRICE, _PRICE_POWER = 0.06, 2.5  # at a tolerance of 0.14, and how it grows with the tolerance
-_ATTENTION_GAIN = 0.8  # the error of the model's output, over the mean one of its attention
-_REPAIRED = 0.65  # what the repair leaves of that gain, since random errors partly cancel
-_CORRELATED = 6.4  # the distance over which attention errs alike, so that its errors add unsquared
-_USUAL_ATTENTION = 0.4  # its time in a computed step, where it may be sparse
-
-_LARGEST_SLOWDOWN = 0.015  # that probes may cause in a request that saves nothing
+_LARGEST_SLOWDOWN = 0.01  # that probes may cause in a request that saves nothing
 
 
 class StepInfo(NamedTuple):
@@ -77,17 +71,6 @@ class Evidence(NamedTuple):
     is_pure: bool
 
 
-class Spent(NamedTuple):
-    """Error in the final latents: the forecasts' squares, and the sum of attention's."""
-
-    forecasts: float = 0.0
-    attention: float = 0.0
-
-    @property
-    def square(self) -> float:
-        return self.forecasts + self.attention**2
-
-
 @dataclass(frozen=True)
 class History:
     """What the policy knows of one video's forecasts and of its budget.
@@ -96,12 +79,14 @@ class History:
         start: the sigma of its first step.
         predicted: the error that was expected of the steps that have been measured.
         spent: what they were measured to have.
+        roughness: each sigma at which that was measured, and what it would be without CFG.
     """
 
     start: float
     forecasts: Forecasts = field(default_factory=Forecasts)
     predicted: Spent = field(default_factory=Spent)
     spent: Spent = field(default_factory=Spent)
+    roughness: tuple[tuple[float, float], ...] = ()
 
 
 class ForecastPlan(NamedTuple):
@@ -148,8 +133,8 @@ def _price(config: Config, history: History, step: StepInfo) -> float:
     start, now = distance(np.array([history.start, step.sigma]))
     # Half of the budget is there from the start, since early errors weigh most.
     allowed = tolerance**2 * (1 - now / max(start, 1e-9) / 2)
-    overrun = max(1.0, history.spent.square / allowed)
-    return _PRICE * (tolerance / 0.14) ** _PRICE_POWER / overrun**2 / step.steps
+    overrun = max(1.0, history.spent.square() / allowed)
+    return fitted.PRICE * (tolerance / 0.14) ** fitted.PRICE_POWER / overrun**2 / step.steps
 
 
 def _spans(sigmas: Array, final_sigma: float, computed: list[int], skipped_before: float) -> Array:
@@ -176,7 +161,7 @@ def plan_forecast(
     sigmas, final_sigma = np.array(step.own_sigmas), step.schedule.final_sigma
     price = step_price = _price(config, history, step)
     if setup is not None and setup.sparse_obstacle is None:  # a computed step saves time too
-        step_price = price * (setup.costs.other + _USUAL_ATTENTION) / (setup.costs.other + 1)
+        step_price = price * (setup.costs.other + fitted.USUAL_ATTENTION) / (setup.costs.other + 1)
     forecasts = history.forecasts
     computed, free = [*range(len(sigmas))], len(sigmas) + 1 - step.schedule.last_computed
     if obstacle is None and free > 1:
@@ -229,8 +214,8 @@ def plan_attention(
     if setup.has_fixed_plan:
         return training.plan_pass(setup.config, setup.costs, setup.learnt, setup.heads)
     sigmas, layer_time = forecast.computed_sigmas, setup.costs.other + 1
-    gains = _ATTENTION_GAIN * _REPAIRED**setup.repairs * np.sqrt(weight(sigmas))
-    prices = gains**2 * forecast.spans * _CORRELATED * layer_time / forecast.price
+    gains = fitted.ATTENTION_GAIN * fitted.REPAIRED**setup.repairs * np.sqrt(weight(sigmas))
+    prices = gains**2 * forecast.spans * fitted.CORRELATED * layer_time / forecast.price
     if not setup.rules.weighting:
         prices = np.full(len(sigmas), layer_time / forecast.price)  # about the mean over a request
     outlook = attention.Outlook(
@@ -245,39 +230,52 @@ def plan_attention(
         by_content=setup.by_content,
         repairs=setup.repairs,
         tries_token_orders=earlier_steps == 0 and not order_known,
-        error_weight=float(gains[0] * forecast.spans[0]),
+        error_weight=step_weight(float(sigmas[0]), float(forecast.spans[0]), setup.repairs),
         spare_time=spare_time * history.layers,
         storage=setup.storage,
     )
 
 
-def attention_error(plan: StepPlan, errors: Array) -> float:
+def attention_error(setup: Setup, plan: StepPlan, errors: Array) -> float:
     """What the layers' relative `errors` in one step do to the final latents."""
     transfers = np.array([layer.transfer_error for layer in plan.layers])
-    return plan.error_weight * float(np.mean(errors**2 + transfers**2)) ** 0.5
+    return (
+        plan.error_weight
+        * float(np.mean(setup.layer_importance.layers * (errors**2 + transfers**2))) ** 0.5
+    )
 
 
-def learn(history: History, miss: float, predicted: float, measured: float) -> History:
+def learn(
+    history: History, miss: float, guidance: Array, predicted: float, measured: float
+) -> History:
     """The history with what a computed step showed.
 
     Args:
         miss: the mean square by which a forecast of its prediction would have missed, or NaN.
+        guidance: the weights of the CFG branches in that prediction.
         predicted, measured: its `attention_error`.
     """
     before, forecasts = history.forecasts, history.forecasts.with_miss(miss)
-
-    def added(spent: Spent, of_forecasts: float, of_attention: float) -> Spent:
-        return Spent(spent.forecasts + of_forecasts**2, spent.attention + of_attention)
-
+    roughness = history.roughness
+    if forecasts.roughness is not None:
+        by_cfg = max(1.0, float(np.linalg.norm(guidance))) ** fitted.GUIDED_ROUGHNESS
+        roughness += ((forecasts.computed[-1], forecasts.roughness / by_cfg),)
     return History(
         history.start,
         forecasts,
-        added(history.predicted, before.error(), predicted),
-        added(history.spent, forecasts.error(), measured),
+        history.predicted.plus(before.error(), predicted),
+        history.spent.plus(forecasts.error(), measured),
+        roughness,
     )
 
 
-def final_squares(history: History) -> tuple[float, float]:
-    """The predicted and the measured squared error, if the video were to end here."""
-    unchecked = history.forecasts.unchecked_error() ** 2
-    return history.predicted.square + unchecked, history.spent.square + unchecked
+def stage_of(history: History, tokens: int | None, size: float, accuracy: Accuracy | None) -> Stage:
+    """The errors if a video of so many `tokens` were to end here. The rest is as in `Stage`."""
+    sensitivity = accuracy.sensitivity if accuracy else sensitivity_of(history.roughness)
+    sensitivity *= min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1
+    predicted, measured = (
+        sensitivity**2
+        * each.plus(history.forecasts.unchecked_error(), 0).square(fitted.FORECAST_GAIN)
+        for each in (history.predicted, history.spent)
+    )
+    return Stage(predicted, measured, size, accuracy)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foveate.ops.order import STRETCHES
+from foveate.policy import fitted
 from foveate.policy.plans import Action, LayerPlan, StepPlan
 from foveate.policy.priors import Prior
 from foveate.policy.setup import CallRole, Setup
@@ -16,10 +17,6 @@ from foveate.policy.sigmas import distance
 PROBE_KEEP = 0.15
 """The keep ratio at which errors are stated, and at which dense layers try sparse attention."""
 
-ERROR_DECAY = 1.4
-"""A head's squared error falls with this power of its keep ratio."""
-
-_FIRST_DRIFT, _FIRST_FAR_DRIFT = 1.0, 3.0  # until they are measured
 _HUGE = 1e12
 _NEGLIGIBLE_MSE = 1e-7
 
@@ -96,12 +93,12 @@ class LayerHistory:
             cfg_gain=filled(1.0),
             shared_cfg_gain=filled(0.0),
             int8_mse=filled(_HUGE),
-            drift=filled(_FIRST_DRIFT),
+            drift=filled(fitted.FIRST_DRIFT),
             anchored_at=filled(np.nan),
             anchor_keep=filled(1.0, heads),
             far_weight=filled(0, 0),
             fetched_at=filled(0, 0),
-            far_drift=filled(_FIRST_FAR_DRIFT),
+            far_drift=filled(fitted.FIRST_FAR_DRIFT),
         )
 
     @classmethod
@@ -120,7 +117,7 @@ class LayerHistory:
 
     def mse_at(self, keep: Array) -> Array:
         """`[..., layers]`: the sum of `head_mse` at the keep ratios `[..., layers, heads]`."""
-        return (self.head_mse * (keep / PROBE_KEEP) ** -ERROR_DECAY).sum(-1)
+        return (self.head_mse * (keep / PROBE_KEEP) ** -fitted.ERROR_DECAY).sum(-1)
 
     def following(self, prior: Prior, previous_sigma: float, sigma: float) -> "LayerHistory":
         """With `head_mse` changed between two sigmas as it did in a calibration."""
@@ -211,7 +208,7 @@ def _update_errors(
 ) -> None:
     """`by_head` is the first branch's squared error, and the other two are after guidance."""
     keep = np.array(ran.keep or [PROBE_KEEP])
-    new.head_mse[layer] = by_head * (keep / PROBE_KEEP) ** ERROR_DECAY
+    new.head_mse[layer] = by_head * (keep / PROBE_KEEP) ** fitted.ERROR_DECAY
     total = max(float(by_head.sum()), 1 / _HUGE)
     if ran.probes_sparse:
         new.cfg_gain[layer], new.shared_cfg_gain[layer] = guided / total, shared / total
@@ -225,7 +222,7 @@ def _update_drift(new: LayerHistory, layer: int, ran: LayerPlan, measured: float
     """Scale the drifts that predicted `ran.error`, so that they give the `measured` square."""
     reused_anchor, without_drift = ran.action == Action.REUSE, 0.0
     if reused_anchor and ran.shares_selection:
-        by_head = new.head_mse[layer] * (new.anchor_keep[layer] / PROBE_KEEP) ** -ERROR_DECAY
+        by_head = new.head_mse[layer] * (new.anchor_keep[layer] / PROBE_KEEP) ** -fitted.ERROR_DECAY
         without_drift = new.shared_cfg_gain[layer] * by_head.sum()
     if (predicted := (ran.error or 0) ** 2 - without_drift) > 1 / _HUGE:
         ratio = max(max(measured - without_drift, measured / 10) / predicted, 0.25)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveate.policy.estimate import Accuracy
 from foveate.policy.shapes import Array
 
 _SAME_SIGMA = 0.02
@@ -31,12 +32,14 @@ class Prior:
         sigmas: of all steps of the schedule.
         calls: of the model in a step.
         weights: a digest of each transformer's.
+        accuracy: None in a calibration of version 1, or if its videos hardly erred.
     """
 
     steps: tuple[PriorStep, ...]
     sigmas: tuple[float, ...]
     calls: int
     weights: tuple[str, ...]
+    accuracy: Accuracy | None = None
 
     def at(self, sigma: float) -> PriorStep:
         """The last step that was measured by this sigma."""

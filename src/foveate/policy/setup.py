@@ -7,6 +7,7 @@ from typing import NamedTuple
 from foveate.policy import costs, training
 from foveate.policy.config import Config, is_dense
 from foveate.policy.costs import Costs
+from foveate.policy.importance import Importance
 from foveate.policy.plans import Learnt
 from foveate.policy.priors import Prior
 from foveate.policy.reasons import Reason
@@ -92,6 +93,7 @@ class Setup(NamedTuple):
         repairs: its systematic error is fitted on exact queries, and taken off.
         int8: it may have q and k in INT8.
         int8_transfers: transfers between nodes may be in INT8.
+        may_decide_in_layer: a layer may wait for its probe, and be planned by the result.
         probe_before_first_step: the steps are too few to spend the first on measuring alone.
     """
 
@@ -113,7 +115,14 @@ class Setup(NamedTuple):
     repairs: bool = False
     int8: bool = False
     int8_transfers: bool = False
+    may_decide_in_layer: bool = False
     probe_before_first_step: bool = False
+    importance: Importance | None = None
+
+    @property
+    def layer_importance(self) -> Importance:
+        """The model's `importance`, or a uniform one."""
+        return self.importance or Importance.uniform(len(self.learnt.budgets), self.heads)
 
     @property
     def reuses(self) -> bool:
@@ -176,6 +185,7 @@ def decide_setup(
         repairs=repairs,
         int8=refines and rules.int8 and plain_costs.saved_by_int8(1) > 0,
         int8_transfers=reuse_obstacle is None and rules.int8 and host.nodes > 1,
+        may_decide_in_layer=refines,
         probe_before_first_step=refines and host.steps <= FEW_STEPS and not host.guided,
     )
 

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveate.policy import fitted
 from foveate.policy.reasons import Reason
 from foveate.policy.shapes import Array
 
 ROUNDED_TIMESTEP = 0.004
 """How far a timestep that was rounded to a whole number or to bfloat16 may be from its sigma."""
 
-_FAINTEST = 0.02  # the signal that the coarsest structure of a video has at pure noise, in effect
-_EARLY = 0.6  # fitted on small trained models
 _FARTHEST = 128  # steps that are planned ahead
 
 
@@ -25,12 +24,12 @@ def distance(sigmas: Array) -> Array:
     An error in the latents grows with the signal, so one in the model's output counts by the
     distance over which the sampler follows it.
     """
-    return np.log((1 + _FAINTEST) / (1 + _FAINTEST - sigmas.clip(0, 1)))
+    return np.log((1 + fitted.FAINTEST) / (1 + fitted.FAINTEST - sigmas.clip(0, 1)))
 
 
 def weight(sigmas: Array) -> Array:
     """What that counts for beside an error at sigma 0.92. Early errors also move the layout."""
-    return (np.exp(distance(sigmas)) / 10) ** _EARLY
+    return (np.exp(distance(sigmas)) / 10) ** fitted.EARLY
 
 
 class Schedule(NamedTuple):

@@ -6,17 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from foveate.ops.rounding import PARCEL_SHARE
+from foveate.policy import fitted
 from foveate.policy.layer_history import LayerHistory
 from foveate.policy.plans import Action, LayerPlan
 from foveate.policy.setup import Setup
 from foveate.policy.storage import Band
 
-_CANCELLED = 0.2  # rounding is random, so this share of it weighs as much as other errors
-
 
 def with_int8(setup: Setup, plan: LayerPlan, mse: float, price: float) -> LayerPlan:
     """`plan` with its transfers in INT8, if that saves more than its squared error `mse`."""
-    error = _CANCELLED * math.sqrt(mse)
+    error = fitted.CANCELLED * math.sqrt(mse)
     saved = (1 - PARCEL_SHARE) * (setup.exchange_cost + setup.far_cost * setup.storage.far)
     pays = setup.int8_transfers and price * error**2 < saved
     return replace(plan, transfer_error=error) if pays else plan

@@ -1,9 +1,11 @@
 """The search behind a calibration. Its host makes the videos, and this file decides which."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from statistics import fmean
+from statistics import fmean, geometric_mean
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 from foveate import ranks
 from foveate.fidelity import psnr
 from foveate.policy.config import Config, changed
+from foveate.policy.estimate import Accuracy
 from foveate.policy.priors import Prior, PriorStep
 from foveate.runtime.calibration import Calibration
 from foveate.runtime.model import MeasuredStep, Variant
@@ -26,9 +29,10 @@ BUDGET = 8
 """Dense videos' worth of work."""
 
 _IDENTICAL = 100.0  # dB
-_LEAST, _FIRST = 1e-3, 0.15  # tolerances
+_DENSE, _LEAST, _FIRST = 1e-9, 1e-3, 0.15  # tolerances
 _SLOPES = -14.0, -7.0, -3.0  # dB for a unit of the tolerance's logarithm: least, usual, most
 _CLOSE = 0.25  # dB
+_MOST_ROUNDING = 0.5
 
 
 def check_request(count: int, target: float | str) -> None:
@@ -68,26 +72,55 @@ class _Recorder:
         return Prior(tuple(steps), self.sigmas, self.calls, tuple(sorted(self.weights)))
 
 
+class _Video(NamedTuple):
+    """`denoised` is a sample of its final latents, if its request measured anything."""
+
+    frames: Tensor
+    denoised: Tensor | None
+    report: RequestReport
+
+
 class _Maker:
     """Makes videos, and counts their work in dense ones."""
 
     def __init__(self, make: MakeVideo, config: Config, advance: Callable[[str], None]) -> None:
         self.make, self.config, self.advance, self.spent = make, config, advance, 0.0
 
-    def __call__(
-        self, number: int, note: str, variant: Variant, **settings: object
-    ) -> tuple[Tensor, RequestReport]:
-        video, report = self.make(number, changed(self.config, **settings), variant)
+    def __call__(self, number: int, note: str, variant: Variant, **settings: object) -> _Video:
+        samples: list[Tensor] = []
+        variant = variant._replace(on_denoised=samples.append)
+        frames, report = self.make(number, changed(self.config, **settings), variant)
         if report is None:
             raise ValueError("there is nothing to calibrate, since the model was not called")
+        if not report.is_finite:
+            raise ValueError("the model's latents are not finite, so nothing can be calibrated")
         before, self.spent = self.spent, self.spent + 1 / report.speedup
         for _ in range(int(before), min(int(self.spent), BUDGET)):
             self.advance(note)
-        return video, report
+        return _Video(frames, samples[-1] if samples else None, report)
 
 
-def _decibels(a: Tensor, b: Tensor) -> float:
-    return min(ranks.first(lambda: psnr(a, b)), _IDENTICAL)
+def _decibels(a: _Video, b: _Video) -> float:
+    return min(ranks.first(lambda: psnr(a.frames, b.frames)), _IDENTICAL)
+
+
+def _accuracy(dense: _Video, fast: _Video, decibels: float, exact: float) -> Accuracy | None:
+    """What one pair shows, if `fast` was estimated at a sensitivity of 1 and errs measurably."""
+    rounding = 10 ** ((decibels - exact) / 10)  # its share of the squared error
+    if dense.denoised is None or fast.denoised is None or not fast.report.error:
+        return None
+    square = float((fast.denoised - dense.denoised).square().mean())
+    if rounding > _MOST_ROUNDING or not square:
+        return None
+    error = math.sqrt(square * (1 - rounding) / float(dense.denoised.square().mean()))
+    return Accuracy(error / fast.report.error, decibels + 10 * math.log10(square), exact)
+
+
+def _mean_accuracy(found: Iterable[Accuracy | None]) -> Accuracy | None:
+    if not (known := [*filter(None, found)]):
+        return None
+    sensitivities, unit_psnrs, exact = zip(*known, strict=True)
+    return Accuracy(geometric_mean(sensitivities), fmean(unit_psnrs), exact[0])
 
 
 def next_tolerance(tried: Mapping[float, float], target: float) -> float:
@@ -100,14 +133,14 @@ def next_tolerance(tried: Mapping[float, float], target: float) -> float:
     return round(min(max(nearest * math.exp(min(max(change, -2), 2)), _LEAST), 1.0), 4)
 
 
-def _dense_videos(make: _Maker, count: int) -> tuple[list[Tensor], Prior]:
+def _dense_videos(make: _Maker, count: int) -> tuple[list[_Video], Prior]:
     """So small a tolerance leaves every step dense, and each tries sparse attention on the side."""
     recorder, videos = _Recorder(), []
     for number in range(count):
-        video, report = make(number, "dense", Variant(recorder=recorder), tolerance=1e-9)
+        video = make(number, "dense", Variant(recorder=recorder), tolerance=_DENSE)
         if not recorder.steps:
             heading = "there is nothing to calibrate, since attention cannot be sparse here"
-            raise ValueError(" | ".join([heading, *report.unused]))
+            raise ValueError(" | ".join([heading, *video.report.unused]))
         videos.append(video)
     return videos, recorder.prior()
 
@@ -126,9 +159,8 @@ def search(
     check_request(count, target)
     make, check = _Maker(make_video, config, advance), count - 1
     dense, prior = _dense_videos(make, check)
-    planned = Variant(prior=prior)
     every_key = {"keep": 1 - 1e-9, "dispatch": "sparse", "reuse": False, "selector": "pooled"}
-    exact = _decibels(dense[0], make(0, "exact", Variant(), **every_key)[0])
+    exact = _decibels(dense[0], make(0, "exact", Variant(), **every_key))
     if isinstance(target, str):
         target = min(PRESETS[target][0], exact - PRESETS[target][1])
     if target >= exact:
@@ -136,9 +168,14 @@ def search(
             f"{target:g} dB is out of reach: two exact runs of this model reach {exact:.1f}"
         )
 
+    planned = Variant(prior=dataclasses.replace(prior, accuracy=Accuracy(1.0, 0.0, exact)))
+    accuracies: list[Accuracy | None] = []
+
     def reached(number: int, tolerance: float) -> float:
-        video, _ = make(number, f"at {tolerance:g}", planned, tolerance=tolerance)
-        return _decibels(dense[number], video)
+        video = make(number, f"at {tolerance:g}", planned, tolerance=tolerance)
+        decibels = _decibels(dense[number], video)
+        accuracies.append(_accuracy(dense[number], video, decibels, exact))
+        return decibels
 
     # Requests differ by a few decibels. Once that is known, one video tries a tolerance.
     first = [reached(number, _FIRST) for number in range(check)]
@@ -149,7 +186,10 @@ def search(
             break
         tried[tolerance] = reached(number, tolerance) - first[number] + fmean(first)
 
-    reference, _ = make(check, "checking", Variant(), dispatch="dense", reuse=False)
-    video, report = make(check, "checking", planned, tolerance=tolerance)
-    reached_psnr = _decibels(reference, video)
-    return Calibration(tolerance, float(target), reached_psnr, exact, report.speedup, prior)
+    # With the smallest tolerance, so that it too gives a sample of its latents.
+    dense.append(make(check, "checking", planned, tolerance=_DENSE))
+    video = make(check, "checking", planned, tolerance=tolerance)
+    decibels = _decibels(dense[check], video)
+    accuracy = _mean_accuracy([*accuracies, _accuracy(dense[check], video, decibels, exact)])
+    prior = dataclasses.replace(prior, accuracy=accuracy)
+    return Calibration(tolerance, float(target), decibels, exact, video.report.speedup, prior)

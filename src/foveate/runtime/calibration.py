@@ -11,9 +11,11 @@ import torch
 
 from foveate.ops.order import STRETCHES
 from foveate.policy.config import Config
+from foveate.policy.estimate import Accuracy
+from foveate.policy.fitted import FIRST_RELEASE_MSE
 from foveate.policy.priors import Prior, PriorStep
 
-_FORMAT = "foveate-calibration", 1
+_FORMAT = "foveate-calibration", 2
 _FIGURES = "tolerance", "target", "psnr", "exact_psnr", "speedup"
 # The names in the file of the fields of `PriorStep`.
 _COLUMNS = "level", "stretch", "sizes", "alone", "shared", "rounding"
@@ -57,7 +59,7 @@ class Calibration:
         arrays = {**columns, "levels": prior.sigmas}
         tensors = {name: torch.from_numpy(np.array(x, np.float64)) for name, x in arrays.items()}
         about = {name: getattr(self, name) for name in _FIGURES}
-        about |= {"calls": prior.calls, "weights": prior.weights}
+        about |= {"calls": prior.calls, "weights": prior.weights, "accuracy": prior.accuracy}
         write_tensors(Path(path), *_FORMAT, tensors, about=json.dumps(about))
 
 
@@ -73,6 +75,8 @@ def load(given: "Calibration | str | os.PathLike[str]") -> Calibration:
     tensors, metadata = read_tensors(path, *_FORMAT), read_metadata(path, *_FORMAT)
     try:
         about, arrays = json.loads(metadata["about"]), {n: x.numpy() for n, x in tensors.items()}
+        if metadata["version"] == "1":  # it measured errors against the uncentred output
+            arrays |= {name: arrays[name] * FIRST_RELEASE_MSE for name in ("sizes", "rounding")}
         steps = tuple(map(PriorStep._make, zip(*(arrays[name] for name in _COLUMNS), strict=True)))
         if not all(np.isfinite(x).all() and (x >= 0).all() for x in arrays.values()):
             raise ValueError("a measurement is negative or not finite")
@@ -81,7 +85,9 @@ def load(given: "Calibration | str | os.PathLike[str]") -> Calibration:
         if not (shaped and set(arrays["stretch"]) <= set(STRETCHES) and about["calls"] >= 1):
             raise ValueError("its measurements do not fit together")
         steps = tuple(step._replace(stretch=float(step.stretch)) for step in steps)
-        prior = Prior(steps, tuple(arrays["levels"]), int(about["calls"]), tuple(about["weights"]))
+        accuracy = Accuracy(*map(float, about["accuracy"])) if about.get("accuracy") else None
+        calls, weights = int(about["calls"]), tuple(about["weights"])
+        prior = Prior(steps, tuple(arrays["levels"]), calls, weights, accuracy)
         Config(tolerance=about["tolerance"])
         tolerance, target, psnr, exact, speedup = (float(about[name]) for name in _FIGURES)
     except (IndexError, KeyError, TypeError, ValueError) as error:

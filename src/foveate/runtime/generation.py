@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate.policy import generation
 from foveate.policy import setup as policy
 from foveate.policy.config import Config, changed
 from foveate.policy.generation import StepInfo
@@ -165,13 +164,15 @@ class RequestState:
     def _finish(self, trajectory: Trajectory) -> None:
         trajectory.finish_step()
         self._note_error(trajectory)
+        for window in trajectory.windows[:1]:
+            if (show := window.model.variant.on_denoised) and trajectory.denoised is not None:
+                show(trajectory.denoised)
         self.stats.ended = time.perf_counter()
 
     def _note_error(self, trajectory: Trajectory) -> None:
-        if trajectory.is_measured:
+        if (stage := trajectory.stage()) is not None:
             video = self._restarts, None if trajectory.guided else trajectory.windows[0].name
-            stages = self.stats.errors.setdefault(video, {})
-            stages[trajectory.number] = generation.final_squares(trajectory.history)
+            self.stats.errors.setdefault(video, {})[trajectory.number] = stage
 
     def _advance(
         self, trajectory: Trajectory, samples: Sequence[Tensor], dtype: torch.dtype
@@ -400,6 +401,8 @@ class RequestState:
         )
         setup = policy.decide_setup(config, variant.rules, work.shape, work.costs, learnt, host)
         setup = setup._replace(records=variant.recorder is not None)
+        if model.info.importance and not setup.has_fixed_plan:
+            setup = setup._replace(importance=model.info.importance())
         if (prior := self.prior or variant.prior) is None:
             return setup
         model.check_prior(prior)

@@ -5,9 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torch import Tensor
+
 from foveate.ops.backends import BACKENDS
 from foveate.ops.selector import Selector
 from foveate.policy.config import Config, allowed_error, is_dense
+from foveate.policy.importance import Importance
 from foveate.policy.layer_history import LayerHistory
 from foveate.policy.plans import StepPlan
 from foveate.policy.priors import Prior
@@ -34,12 +37,14 @@ class ModelInfo:
         unplanned: what to tell a user whose layer runs outside any pass.
         digest: gives one of the weights for a calibration, or None if they cannot be read.
         fingerprint: gives a value that changes when the weights do, however they are written.
+        importance: gives that of its layers, if the host can read their weights.
     """
 
     shape: ModelShape
     unplanned: str
     digest: Callable[[], str | None] = lambda: None
     fingerprint: Callable[[], Hashable] = lambda: None
+    importance: Callable[[], Importance] | None = None
 
 
 class MeasuredStep(NamedTuple):
@@ -67,6 +72,7 @@ class Variant(NamedTuple):
         observer: is shown the q, k and v of every layer that runs.
         prior: a calibration's measurements.
         recorder: is shown each step that has been measured.
+        on_denoised: is shown a sample of the denoised latents after the last step.
         replan: gives the plan to follow, from the policy's and the count of earlier steps.
     """
 
@@ -76,6 +82,7 @@ class Variant(NamedTuple):
     prior: Prior | None = None
     recorder: Callable[[MeasuredStep], None] | None = None
     replan: Callable[[StepPlan, int], StepPlan] | None = None
+    on_denoised: Callable[[Tensor], None] | None = None
 
 
 class AttachedModel:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveate.devices import upload
 from foveate.ops.order import STRETCHES
 from foveate.ops.placement import Heads
+from foveate.policy.importance import Importance
 from foveate.policy.layer_history import Measurements, relative
 from foveate.policy.shapes import Array
 
@@ -21,6 +23,30 @@ _SKETCH = 512
 def _signs(count: int, device: torch.device) -> Tensor:
     bits = torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
     return (2.0 * bits - 1).to(device)
+
+
+class Scales(NamedTuple):
+    """The `channels` and `floors` of an `Importance`, the former on the device."""
+
+    channels: Tensor
+    floors: list[float]
+
+    @classmethod
+    def of(cls, importance: Importance, device: torch.device) -> "Scales":
+        channels = torch.from_numpy(importance.channels).float()
+        return cls(upload(channels, device), importance.floors.tolist())
+
+    def applied(self, layer: int, heads: Heads, rows: Tensor) -> Tensor:
+        """`rows` at the size with which they reach the residual stream.
+
+        `rows` `[n, batch, queries, heads, d]` are an exact output and then differences from it. Of
+        the output, only the magnitude of its difference from its mean over the queries is kept.
+        """
+        scaled = rows * heads.narrow(self.channels[layer], 0).to(rows.device)
+        exact, real = scaled[0], rows[0].any(3, keepdim=True)  # rows of padding are zero
+        mean = exact.sum(1, keepdim=True) / real.sum(1, keepdim=True).clamp(min=1)
+        exact.sub_(mean).square_().add_(self.floors[layer]).sqrt_().mul_(real)
+        return scaled
 
 
 class ProbeShape(NamedTuple):
@@ -62,17 +88,17 @@ class Probes:
         self._figures = figures.view(layers, heads, branches * videos, -1)
         self.far, self.int8 = far.view(layers, -1), int8.view(layers, 2)
 
-    def add(
-        self, layer: int, heads: Heads, exact: Tensor, error: Tensor, residual: Tensor | None = None
-    ) -> None:
-        """All three are `[batch, queries, heads, d]`."""
-        target = self._figures[layer, :, self._own]
-        both = torch.stack([exact, error if residual is None else residual, error]).float()
+    def add(self, layer: int, heads: Heads, rows: Tensor) -> None:
+        """`rows` `[2 or 3, batch, queries, heads, d]` are from `Scales.applied`.
+
+        They are the exact output, its error and, for an anchor, the residual that it stores.
+        """
+        target, exact = self._figures[layer, :, self._own], rows[0]
         # Another cache may give the layers only a part of the batch, whose rows are then pooled.
-        rows = target.shape[1] if len(exact) == target.shape[1] else 1
-        flat = both.unflatten(1, (rows, -1)).permute(0, 4, 1, 2, 3, 5).flatten(3)
-        squares = torch.linalg.vector_norm(flat[:2], dim=3).square_().permute(1, 2, 0)
-        signed = pad(flat[2] * _signs(flat.shape[3], flat.device), (0, -flat.shape[3] % _SKETCH))
+        samples = target.shape[1] if len(exact) == target.shape[1] else 1
+        flat = rows.unflatten(1, (samples, -1)).permute(0, 4, 1, 2, 3, 5).flatten(3)
+        squares = torch.linalg.vector_norm(flat[:: len(flat) - 1], dim=3).square_().permute(1, 2, 0)
+        signed = pad(flat[1] * _signs(flat.shape[3], flat.device), (0, -flat.shape[3] % _SKETCH))
         sketch = signed.unflatten(2, (-1, _SKETCH)).sum(2)
         target += heads.padded(torch.cat([squares, sketch], 2), 0).to(target.device)
 

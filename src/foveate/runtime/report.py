@@ -24,10 +24,13 @@ class RequestReport:
         seconds: that its denoising took.
         speedup: over dense attention at every step, estimated from the work that was done.
         schedule: a mark for each step.
-        error: the relative error of the final latents, estimated from what each step measured.
-            It and `predicted_error` are None if nothing was measured.
+        error: an estimate of the relative error of the final latents, from what each step measured.
+            It is None if nothing was measured, or if the latents are not finite.
+        predicted_error: the same from what each step was expected to measure.
         calibration: whether one was followed, or why it was not trusted. None without one.
         unused: a line for each reason why a saving was not used, with what the user can do.
+        expected_psnr: to the video without Foveate, in dB, if a calibration was followed.
+        is_finite: false if NaN or infinity was seen in the latents.
     """
 
     seconds: float
@@ -37,6 +40,8 @@ class RequestReport:
     predicted_error: float | None
     calibration: str | None = None
     unused: tuple[str, ...] = ()
+    expected_psnr: float | None = None
+    is_finite: bool = True
 
     @property
     def forecast_steps(self) -> int:
@@ -50,7 +55,12 @@ class RequestReport:
         text = f"{self.seconds:.1f} s, an estimated {self.speedup:.1f}× the speed of dense; "
         text += f"{self.computed_steps} steps computed and {self.forecast_steps} forecast"
         if self.error is not None:
-            text += f"; error {self.error:.3f} measured, {self.predicted_error:.3f} predicted"
+            text += f"; estimated error {self.error:.3f}"
+        if self.expected_psnr is not None:
+            text += f", or a PSNR of about {self.expected_psnr:.0f} dB"
+        if not self.is_finite:
+            text += "; the latents are not finite, so check the prompt's embeddings, the noise and "
+            text += "the precision"
         if self.calibration:
             text += f"; calibration {self.calibration}"
         marks = (mark for mark in _LEGEND if mark != LEFT_OUT or mark in self.schedule)

@@ -12,6 +12,7 @@ from torch import Tensor
 from foveate.kernels import GROUP
 from foveate.ops.placement import PROBED_QUERIES
 from foveate.policy.costs import selection_work, sparse_work
+from foveate.policy.estimate import Stage, estimate_of
 from foveate.policy.layer_history import PROBE_KEEP
 from foveate.policy.plans import Action, StepPlan
 from foveate.policy.reasons import Reason
@@ -92,7 +93,7 @@ class RequestStats:
     """One request's counts.
 
     Attributes:
-        errors: by video and then by trajectory, the predicted and the measured squared error.
+        errors: by video and then by trajectory.
         dense_reasons: of its dense attention calls.
         unshared, uncached: why CFG branches shared nothing, and why there was no cache.
         no_attention: why there was no sparse attention, if no layer reached Foveate.
@@ -103,7 +104,7 @@ class RequestStats:
     started: float = field(default_factory=time.perf_counter)
     ended: float = 0.0
     steps: list[StepStats] = field(default_factory=list)
-    errors: dict[Hashable, dict[int, tuple[float, float]]] = field(default_factory=dict)
+    errors: dict[Hashable, dict[int, Stage]] = field(default_factory=dict)
     sparse_calls: int = 0
     dense_reasons: Counter[Reason] = field(default_factory=Counter)
     unshared: Reason | None = None
@@ -119,21 +120,20 @@ class RequestStats:
         return "".join(step.marks.get(name, FORECAST) for step in own)
 
     def report(self) -> RequestReport:
-        predicted = measured = None
-        if self.errors:  # each video's stages add up, and the worst video counts
-            sums = [
-                list(map(sum, zip(*each.values(), strict=True))) for each in self.errors.values()
-            ]
-            predicted, measured = (math.sqrt(max(each)) for each in zip(*sums, strict=True))
+        by_video = [estimate_of([*stages.values()]) for stages in self.errors.values()]
+        is_finite = None not in by_video
+        worst = max(filter(None, by_video), default=None) if is_finite else None
         spent = sum(step.time for step in self.steps)
         return RequestReport(
             max(0.0, self.ended - self.started),
             sum(step.dense_time for step in self.steps) / spent if spent else 1.0,
             "".join(step.mark for step in self.steps),
-            measured,
-            predicted,
+            worst.measured if worst else None,
+            worst.predicted if worst else None,
             self.calibration,
             self._unused(),
+            worst.psnr if worst else None,
+            is_finite,
         )
 
     def _unused(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foveate.policy import generation, sampler
 from foveate.policy.config import Config
+from foveate.policy.estimate import Stage
 from foveate.policy.generation import Evidence, ForecastPlan, History, StepInfo
 from foveate.policy.reasons import Reason
 from foveate.policy.setup import Rules
@@ -30,7 +31,7 @@ class Trajectory:
         latents: samples of the first step's, for the video and then any audio.
         step: the present one, and `forecast` its plan.
         earlier_steps: how many it has had before.
-        is_measured: some step's error is known.
+        denoised: a sample of what the last measured step makes of the video, if there is one.
     """
 
     def __init__(
@@ -45,7 +46,8 @@ class Trajectory:
         self.config, self.rules, self.obstacle, self.guided = config, rules, obstacle, guided
         self.number, self.step, self.history = next(_NUMBERS), step, History(step.sigma)
         self.windows: list[Window] = []
-        self.earlier_steps, self.is_measured = 0, False
+        self.earlier_steps, self._latents_sigma = 0, step.sigma
+        self.denoised: Tensor | None = None
         self.forecast: ForecastPlan
         self._motions = [Motion(each) for each in latents]
         self._followed_steps = 0
@@ -75,6 +77,7 @@ class Trajectory:
         """Go on to `step`, whose `latents` the sampler has rounded to this relative precision."""
         if self.obstacle is None or not all(each.setup.has_fixed_plan for each in self.windows):
             self._observe(latents, self.step.sigma - step.sigma, rounding)
+            self._latents_sigma = step.sigma
         self.finish_step()
         self.step, self.earlier_steps = step, self.earlier_steps + 1
 
@@ -86,14 +89,16 @@ class Trajectory:
             if not sampler.is_within_step(change, self.step.sigma - sigma):
                 self.obstacle = Reason.IRREGULAR_SAMPLER
 
-    def _observe(self, latents: Sequence[Tensor], width: float, rounding: float) -> None:
+    def _answers(self, stream: int) -> list[Tensor]:
+        """A sample of the velocity that the sampler last got for each CFG branch, or none."""
         predictions = self._predictions()
+        if not all(stream < len(each.answer) for each, _ in predictions):
+            return []
+        return [x for each, count in predictions for x in each.answer[stream].chunk(count)]
+
+    def _observe(self, latents: Sequence[Tensor], width: float, rounding: float) -> None:
         for stream, (motion, now) in enumerate(zip(self._motions, latents, strict=True)):
-            answers: list[Tensor] = []
-            if all(stream < len(each.answer) for each, _ in predictions):
-                answers = [
-                    x for each, count in predictions for x in each.answer[stream].chunk(count)
-                ]
+            answers = self._answers(stream)
             motion.observe(now, answers, width, rounding, self.step.schedule.stochastic)
         # A stream that is given, as audio may be, stands still whatever is predicted for it.
         moving = [each for each in self._motions if not each.is_still] or self._motions[:1]
@@ -104,12 +109,33 @@ class Trajectory:
         """Give the policy what the present step has measured, if it was computed."""
         if not self.forecast.computes:
             return
-        errors = [each.finish_step(self.step, self._guidance(each)) for each in self.windows]
+        guidances = [self._guidance(each) for each in self.windows]
+        errors = [x.finish_step(self.step, g) for x, g in zip(self.windows, guidances, strict=True)]
         measured = [each for each in errors if each is not None]
         if measured or self.obstacle is None:
             predicted, found = map(max, zip(*measured, strict=True)) if measured else (0.0, 0.0)
-            self.history = generation.learn(self.history, self._miss(), predicted, found)
-            self.is_measured = True
+            guidance = next(iter(guidances), sampler.unguided(1))
+            self.history = generation.learn(self.history, self._miss(), guidance, predicted, found)
+            self.denoised = self._denoised()
+
+    def _denoised(self) -> Tensor:
+        motion, velocities = self._motions[0], self._answers(0)
+        if not velocities or (parts := common_part([motion.latents, *velocities])) is None:
+            return motion.latents
+        weights = motion.guidance(len(velocities)).tolist()
+        guided = sum(weight * x for weight, x in zip(weights, parts[1:], strict=False))
+        return parts[0] - self._latents_sigma * guided
+
+    def stage(self) -> Stage | None:
+        """Its part of the final error, as far as that has been measured."""
+        if self.denoised is None:
+            return None
+        # Of a batch, the largest errors were measured, so the largest video stands beside them.
+        size = float(self.denoised.square().flatten(1).mean(1).max())
+        setup = self.windows[0].setup if self.windows else None
+        accuracy = setup.prior.accuracy if setup and setup.prior and setup.trusts_prior else None
+        tokens = self.windows[0].branches[0].workload.shape.tokens if self.windows else None
+        return generation.stage_of(self.history, tokens, size, accuracy)
 
     def _guidance(self, window: Window) -> Array:
         """The weight of each CFG branch of a window, in the prediction that the sampler takes."""

@@ -23,7 +23,7 @@ from foveate.runtime.generation_layers import Cache, GenerationContext
 from foveate.runtime.measuring import Meter, ProbeSelection
 from foveate.runtime.model import AttachedModel, MeasuredStep
 from foveate.runtime.predictions import Predictions
-from foveate.runtime.probes import Probes, ProbeShape, read
+from foveate.runtime.probes import Probes, ProbeShape, Scales, read
 from foveate.runtime.workload import Workload
 
 
@@ -104,6 +104,7 @@ class Window:
         self._expected_calls: tuple[CallRole, ...] = ()
         self._first_results: dict[int, LayerResult] | None = None
         self._probes: list[Probes] = []
+        self._scales: Scales | None = None
         self._probe_selections: dict[int, dict[int, ProbeSelection]] = {}
 
     @property
@@ -264,6 +265,11 @@ class Window:
         follows = branch.role.leader != index
         return self.plan.with_layers(decided).for_later_call(follows, repeats)
 
+    def _scales_on(self, device: torch.device) -> Scales:
+        if self._scales is None:
+            self._scales = Scales.of(self.setup.layer_importance, device)
+        return self._scales
+
     def context_for(
         self,
         call: ModelCall,
@@ -310,6 +316,7 @@ class Window:
                 selections,
                 setup.int8,
                 tries_transfers,
+                self._scales_on(call.hidden_states.device),
             ),
         )
         if not repeats:
@@ -332,7 +339,8 @@ class Window:
             return None
         ran = plan.with_layers({layer: result.ran for layer, result in results.items()})
         self._time_saved += generation.time_saved(self.setup, ran)
-        found, position = read(probes, guidance), float(distance(np.array(step.sigma)))
+        found = read(probes, guidance)
+        position = float(distance(np.array(step.sigma)))
         self.history = layer_history.learn(self.history, ran, found, self.calls, position)
         errors = layer_history.guided_errors(ran, found)
         self.model.stats.add_errors(self.model.shape.names, ran, errors.tolist())
@@ -340,4 +348,7 @@ class Window:
             counts = self.computed_steps - 1, step.sigmas, len(self.branches)
             record(MeasuredStep(self.model.info, *counts, ran, self.history))
         expected = np.array([layer.error or 0.0 for layer in ran.layers])
-        return generation.attention_error(ran, expected), generation.attention_error(ran, errors)
+        predicted, found_error = (
+            generation.attention_error(self.setup, ran, each) for each in (expected, errors)
+        )
+        return predicted, found_error

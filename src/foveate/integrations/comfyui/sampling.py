@@ -17,7 +17,7 @@ from foveate.integrations.comfyui.memory import cache_bytes
 from foveate.integrations.comfyui.neighbours import Neighbours, find_neighbours
 from foveate.integrations.comfyui.network import Network, describe_call, streams_of
 from foveate.integrations.comfyui.samplers import SigmaScale, describe_sampler
-from foveate.integrations.comfyui.weights import digest_of_patcher
+from foveate.integrations.comfyui.weights import digest_of_patcher, importance_of_patcher
 from foveate.policy import training
 from foveate.policy.config import Config
 from foveate.policy.costs import UNKNOWN_KERNEL
@@ -180,7 +180,9 @@ class _Sampling:
         if self.family is None or self.no_attention:
             return Handle(config, {}, stats, contextlib.ExitStack()), None, {}
         digest = functools.cache(lambda: digest_of_patcher(patcher))
-        info = ModelInfo(families.shape_of(self.model, self.modules), _UNPLANNED, digest)
+        shape = families.shape_of(self.model, self.modules)
+        importance = functools.partial(importance_of_patcher, patcher, self.modules.values(), shape)
+        info = ModelInfo(shape, _UNPLANNED, digest, importance=functools.cache(importance))
         runners = make_runners(config, variant, {"": info}, ResidentBytes, stats)
         handle = Handle(config, runners, stats, contextlib.ExitStack())
         if file := self.accelerator.lora_settings:

@@ -1,11 +1,14 @@
-"""The digest by which a calibration knows a ComfyUI model, however it is loaded at the time."""
+"""Reads a ComfyUI model's weights, with the same result however it is loaded at the time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from foveate.integrations.changes import digest_of_weights
+from foveate.integrations.projections import read_importance
+from foveate.policy.importance import Importance
+from foveate.runtime.workload import ModelShape
 
 
 def _parts(patch: Any) -> Iterator[Tensor | float]:
@@ -21,13 +24,27 @@ def _parts(patch: Any) -> Iterator[Tensor | float]:
         yield from _parts(patch.weights)
 
 
+def _originals(patcher: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each weight's name, the weight, and its value before it was patched in place."""
+    for name, weight in patcher.model.diffusion_model.named_parameters("diffusion_model"):
+        name = name.replace("._orig_mod", "")
+        yield name, weight, patcher.backup[name].weight if name in patcher.backup else weight
+
+
+def importance_of_patcher(patcher: Any, modules: Iterable[Any], shape: ModelShape) -> Importance:
+    """Of the attention `modules`, as the checkpoint has them."""
+    originals = {id(weight): original for _, weight, original in _originals(patcher)}
+
+    def read(linear: Any) -> Tensor | None:
+        return originals.get(id(getattr(linear, "weight", None)))
+
+    return read_importance(modules, shape.heads, shape.head_dim, read)
+
+
 def digest_of_patcher(patcher: Any) -> str:
     """Of the checkpoint's own weights, and of what other nodes add to them."""
     parts: list[Tensor | float] = []
-    for name, weight in patcher.model.diffusion_model.named_parameters("diffusion_model"):
-        name = name.replace("._orig_mod", "")
-        # A weight that is patched in place has its original in the backup.
-        original = patcher.backup[name].weight if name in patcher.backup else weight
+    for name, _, original in _originals(patcher):
         parts += _parts([original, patcher.patches.get(name)])
     strengths = [part for part in parts if isinstance(part, float)]
     return digest_of_weights((part for part in parts if isinstance(part, Tensor)), repr(strengths))

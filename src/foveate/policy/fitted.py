@@ -1,0 +1,83 @@
+"""Every constant of the generation policy that was fitted to data and that no request measures.
+
+The data are two small trained Wans, which docs/benchmarks.md describes. Nothing here was fitted on
+pretrained weights. Times of kernels are in `costs.py`.
+"""
+
+# Fitted on the smooth test bed, at 40 steps with CFG.
+
+PRICE, PRICE_POWER = 0.06, 2.5
+"""The price of time at a tolerance of 0.14, and how it grows with the tolerance."""
+
+FAINTEST = 0.02
+"""The signal that the coarsest structure of a video has at pure noise, in effect."""
+
+EARLY = 0.6
+"""An early error counts by this power of the signal's later growth."""
+
+SLOPE, SHORTEST_SLOPE = 0.8, 0.07
+"""The share of the last slope that is extrapolated, and the distance below which it is rounding."""
+
+MISS_GROWTH, LATE, LONGEST_GAP = 0.6, 0.5, 0.8
+"""A miss grows with this power of the gap between computed steps, outputs change faster by `LATE`
+near the end, and no gap is longer than `LONGEST_GAP`."""
+
+CORRECTION = 0.9
+"""The share of a miss that is made up for."""
+
+LEFT_OVER, LEFT_AT_END = 0.55, 2.9
+"""What a correction leaves of a forecast's error: from sigma 0.5 up, and at sigma 0."""
+
+REPAIRED = 0.65
+"""What the repair leaves of the effect of attention's error, since random errors partly cancel."""
+
+CORRELATED = 6.4
+"""The distance over which attention errs alike, so that its errors add up before squaring."""
+
+USUAL_ATTENTION = 0.4
+"""The time of attention in a computed step where it may be sparse, over that of dense attention."""
+
+ERROR_DECAY = 1.4
+"""A head's squared error falls with this power of its keep ratio."""
+
+PROBES_APART = 0.35
+"""A dense layer tries sparse attention once in this distance."""
+
+FIRST_DRIFT, FIRST_FAR_DRIFT = 1.0, 3.0
+"""How fast an anchor and a far group's stored state go stale, until a request has measured that."""
+
+CANCELLED = 0.2
+"""Rounding is random, so only this share of its error weighs as much as other errors."""
+
+# Fitted on both test beds at 480p: 4, 8 and 20 steps without CFG and 40 with it, five prompts.
+
+ATTENTION_GAIN = 0.61
+"""The error of the model's output over that of its attention, as the price of keys assumes it."""
+
+NEIGHBOURS = 2
+"""A layer's importance is measured against this many layers on each side."""
+
+LEAST_STREAM_VARIANCE = 0.02
+"""The test beds' residual streams have 0.4 to 3. A layer that adds far less than this is quiet."""
+
+STEP_GAIN, STEP_GROWTH, STEP_POWER = 1.75, 0.29, 1.25
+"""A step's attention errs by its gain in the final latents, times a power of the signal's later
+growth. Steps add up with the last power, which lies between errors that are alike and random."""
+
+FORECAST_GAIN = 1.5
+"""The forecasts' error in the final latents, over the one that their planning assumes."""
+
+USUAL_ROUGHNESS, ROUGHNESS_SIGMA = 0.2, 0.8
+"""The estimate grows with the roughness of the model's outputs at this sigma, over the usual."""
+
+GUIDED_ROUGHNESS = 0.6
+"""CFG raises the roughness by this power of the norm of its weights, and not the sensitivity."""
+
+LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.6, 1.25, 2.5
+"""The test beds have 0.6 to 1.5. Where none is measured, the rough bed's stands in."""
+
+FITTED_TOKENS, SIZE_POWER = 32_760, 0.2
+"""A smaller video errs less, by this power of its size. Fitted at 1,600 tokens, on two prompts."""
+
+FIRST_RELEASE_MSE = 1.45
+"""Attention's squared errors as they are measured now, over those in a calibration of version 1."""
