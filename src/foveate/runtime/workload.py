@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from foveate.devices import capacity
-from foveate.ops.backends import BACKENDS, REFERENCE, resolve
+from foveate.ops.backends import AUTO, BACKENDS, REFERENCE, Use, resolve
 from foveate.policy import costs
 from foveate.policy.config import Config, is_dense
 from foveate.policy.costs import Costs
@@ -49,7 +49,11 @@ class Workload(NamedTuple):
         shape = CallShape(*widths, len(x) // (1 + halves), call.tokens, call.text, dtype.itemsize)
         backend, decides = REFERENCE, config.dispatch == "auto"
         if not is_dense(config):
-            backend = resolve(BACKENDS[config.backend], x.device, dtype, model.head_dim, decides)
+            use = Use.BACKWARD if call.trains else Use.GENERATION if decides else Use.FORWARD
+            named = BACKENDS[config.backend]
+            # A video that is too short to gain runs no kernel, so none is compiled for a check.
+            if not (decides and call.tokens < costs.SHORTEST and named is AUTO):
+                backend = resolve(named, x.device, dtype, model.head_dim, decides, use)
         device, ranks = Device(backend, *capacity(x.device)), 1
         if group is not None:
             device, ranks = group.weakest(device, x.device), len(group.teams(halves)[0])

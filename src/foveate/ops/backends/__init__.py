@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveate.ops.backends.checks import Use as Use
+from foveate.ops.backends.checks import failure_of
 from foveate.ops.backends.gpu import HopperBackend, TritonBackend, require, scoring_head_dim
 from foveate.ops.backends.interface import AttentionBackend as AttentionBackend
 from foveate.ops.backends.interface import KernelCosts
@@ -14,6 +16,8 @@ from foveate.ops.backends.pytorch import ReferenceBackend
 from foveate.ops.order import Layout
 from foveate.ops.scoring import Criteria
 from foveate.ops.state import Triple
+
+_SLOW = "fell back to its slow PyTorch reference"
 
 REFERENCE: AttentionBackend = ReferenceBackend()
 TRITON: AttentionBackend = TritonBackend()
@@ -25,8 +29,8 @@ class _AutoBackend(AttentionBackend):
 
     name = "auto"
 
-    def _for(self, x: Tensor, head_dim: int | None = None) -> AttentionBackend:
-        return resolve(self, x.device, x.dtype, head_dim or x.shape[-1])
+    def _for(self, x: Tensor, head_dim: int = 0, use: Use = Use.FORWARD) -> AttentionBackend:
+        return resolve(self, x.device, x.dtype, head_dim or x.shape[-1], use=use)
 
     def obstacle(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
         return None
@@ -50,7 +54,8 @@ class _AutoBackend(AttentionBackend):
     def forward(
         self, inputs: Triple, selection: Tensor, layout: Layout, tail: bool, int8: bool
     ) -> Triple:
-        return self._for(inputs[0]).forward(inputs, selection, layout, tail, int8)
+        use = Use.GENERATION if int8 else Use.FORWARD
+        return self._for(inputs[0], use=use).forward(inputs, selection, layout, tail, int8)
 
     def backward(
         self,
@@ -61,16 +66,17 @@ class _AutoBackend(AttentionBackend):
         layout: Layout,
         tail: bool,
     ) -> Triple:
-        return self._for(inputs[0]).backward(upstream, outputs, inputs, selection, layout, tail)
+        backend = self._for(inputs[0], use=Use.BACKWARD)
+        return backend.backward(upstream, outputs, inputs, selection, layout, tail)
 
     def order_keys(self, q: Tensor, logits: Tensor, key_order: Tensor, keys: int) -> Tensor:
-        return self._for(q).order_keys(q, logits, key_order, keys)
+        return self._for(q, use=Use.GENERATION).order_keys(q, logits, key_order, keys)
 
     def arrange(self, k: Tensor, v: Tensor, order: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-        return self._for(k).arrange(k, v, order, layout)
+        return self._for(k, use=Use.GENERATION).arrange(k, v, order, layout)
 
     def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
-        self._for(out).repair(out, weights, biases)
+        self._for(out, use=Use.GENERATION).repair(out, weights, biases)
 
 
 AUTO = _AutoBackend()
@@ -87,6 +93,21 @@ def backend_named(name: str) -> AttentionBackend:
     return BACKENDS[name]
 
 
+def failure_on_gpu(
+    backend: AttentionBackend, device: torch.device, dtype: torch.dtype, head_dim: int, use: Use
+) -> str | None:
+    """Why kernels that should take such tensors do not work. Every use needs the forward pass."""
+    if device.type != "cuda" or backend is REFERENCE:
+        return None
+    failures = (failure_of(backend, device, dtype, head_dim, each) for each in (Use.FORWARD, use))
+    return next(filter(None, failures), None)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
+
+
 @functools.cache
 def resolve(
     backend: AttentionBackend,
@@ -94,22 +115,30 @@ def resolve(
     dtype: torch.dtype,
     head_dim: int,
     may_stay_dense: bool = False,
+    use: Use = Use.FORWARD,
 ) -> AttentionBackend:
     """The backend that will run. A named one that cannot is an error; `AUTO` warns instead.
 
     `may_stay_dense` says that the caller will not use the reference backend on a GPU.
     """
+    tensors, on_gpu = (device, dtype, head_dim), device.type == "cuda"
     if backend is not AUTO:
-        require(backend, device, dtype, head_dim)
+        require(backend, *tensors)
+        if failure := failure_on_gpu(backend, *tensors, use):
+            raise RuntimeError(f"backend={backend.name!r} cannot run: {failure}")
         return backend
-    obstacle, on_gpu = TRITON.obstacle(device, dtype, head_dim), device.type == "cuda"
-    if obstacle is not None and may_stay_dense and on_gpu:
-        warnings.warn(f"Foveate keeps attention dense and only forecasts: {obstacle}", stacklevel=2)
-    elif isinstance(obstacle, ImportError) or (obstacle is not None and on_gpu):
-        warnings.warn(f"Foveate fell back to its slow PyTorch reference: {obstacle}", stacklevel=2)
-    if obstacle is not None or not on_gpu:
+
+    if not on_gpu:
+        if isinstance(missing := TRITON.obstacle(*tensors), ImportError):
+            _warn_once(f"Foveate {_SLOW}: {missing}")
         return REFERENCE
-    obstacle = HOPPER.obstacle(device, dtype, head_dim)
-    if isinstance(obstacle, ImportError):
-        warnings.warn(f"Foveate fell back to its portable kernels: {obstacle}", stacklevel=2)
-    return HOPPER if obstacle is None else TRITON
+    unfit = HOPPER.obstacle(*tensors)
+    if not (not_hopper := unfit or failure_on_gpu(HOPPER, *tensors, use)):
+        return HOPPER
+    if not (cause := TRITON.obstacle(*tensors) or failure_on_gpu(TRITON, *tensors, use)):
+        if not isinstance(unfit, ValueError):  # which only says that this is another GPU or size
+            _warn_once(f"Foveate fell back to its portable kernels: {not_hopper}")
+        return TRITON
+    outcome = "keeps attention dense and only forecasts" if may_stay_dense else _SLOW
+    _warn_once(f"Foveate {outcome}: {cause}")
+    return REFERENCE

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from foveate.ops.backends.interface import AttentionBackend, KernelCosts
 from foveate.ops.order import Layout
@@ -14,6 +15,7 @@ from foveate.ops.scoring import Criteria
 from foveate.ops.state import Triple
 
 LARGEST_HEAD = 256
+_OLDEST_TRITON = "3.6"
 
 
 @functools.cache
@@ -44,11 +46,16 @@ class TritonBackend(AttentionBackend):
     def obstacle(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
         if device.type == "cuda" and torch.version.hip:
             return ValueError("the kernels do not run on ROCm")
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        advice = f"(pip install '{package}>={_OLDEST_TRITON}')"
         try:
             triton = importlib.import_module("triton")
-        except ImportError:
-            package = "triton-windows" if sys.platform == "win32" else "triton"
-            return ImportError(f"Triton is not installed (pip install '{package}>=3.6')")
+        except Exception as error:  # a broken installation may raise anything, as for a missing DLL
+            missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
+            why = "is not installed" if missing else f"fails to import: {error}"
+            return ImportError(f"Triton {why} {advice}")
+        if TorchVersion(version := getattr(triton, "__version__", "0")) < _OLDEST_TRITON:
+            return ImportError(f"Triton {version} is too old {advice}")
         if triton.knobs.runtime.interpret:
             if dtype == torch.bfloat16:
                 return TypeError("Triton's interpreter multiplies bfloat16 wrongly; use float16")
