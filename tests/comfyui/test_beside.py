@@ -103,7 +103,8 @@ def test_the_users_attention_serves_every_dense_call(node_is_first, report):
         calls.append((q.shape[2], kwargs["transformer_options"].get("block_type")))
         return function(q, *args, **kwargs)
 
-    first, second = (faster, lambda x: with_override(x, own))[:: 1 if node_is_first else -1]
+    nodes = lambda x: faster(x, "1"), lambda x: with_override(x, own)
+    first, second = nodes[:: 1 if node_is_first else -1]
     sample(second(first(model)), "hunyuan")
     dense = calls.count((406, "double")), calls.count((406, "single"))
     assert list(dense) == [sum(block.dense_calls.values()) for block in report().blocks]
@@ -121,7 +122,7 @@ def test_a_checkpoints_own_kernel_serves_every_dense_call(report):
     model, calls = build(), []
     for block in model.model.diffusion_model.blocks:
         block.self_attn.comfy_attention = SimpleNamespace(function=attention_comfy_kitchen_int8)
-    sample(faster(model))
+    sample(faster(model, "1"))
     assert len(calls) == report().dense_calls > 0 and report().sparse_calls
     assert find_neighbours({}, [block.self_attn]).dense_kernel == "int8"
 

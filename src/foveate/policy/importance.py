@@ -16,7 +16,7 @@ _LEVELS_PER_OCTAVE = 8  # so that no plan depends on the device that summed the 
 
 
 class Importance(NamedTuple):
-    """A layer whose weights are not known has the value of a `uniform` one.
+    """A layer whose weights cannot be read is taken to have projections with a gain of 1.
 
     Attributes:
         layers: `[layers]`, each one's squared gain over that of the layers around it.
@@ -30,6 +30,7 @@ class Importance(NamedTuple):
 
     @classmethod
     def uniform(cls, layers: int, heads: int) -> "Importance":
+        """For a host that shows only q, k and v."""
         return cls(np.ones(layers), np.ones((layers, heads, 1)), np.zeros(layers))
 
 
@@ -48,5 +49,4 @@ def importance_of(values: Array, outputs: Array) -> Importance:
     near = (np.abs(numbers[:, None] - numbers) <= fitted.NEIGHBOURS) & np.isfinite(gains)
     with np.errstate(all="ignore"):
         layers = _rounded(gains / (np.where(near, gains, 0).sum(1) / near.sum(1)))
-    floors = fitted.LEAST_STREAM_VARIANCE * layers * np.isfinite(gains)
-    return Importance(layers, np.sqrt(_rounded(outputs)), floors)
+    return Importance(layers, np.sqrt(_rounded(outputs)), fitted.LEAST_STREAM_VARIANCE * layers)
