@@ -144,10 +144,9 @@ def read_metadata(path: Path, kind: str, version: int) -> dict[str, str]:
 
 
 def _check_format(path: Path, header: dict[str, Any], kind: str, version: int) -> None:
-    """`version` is the newest. A reader of a format that has several looks at the header."""
     if header.get("format") != kind:
         raise ValueError(f"{path} is not a {kind} file")
-    if str(header.get("version")) not in map(str, range(1, version + 1)):
+    if str(header.get("version")) != str(version):
         raise ValueError(
             f"{path} has format version {header.get('version')}, and this Foveate reads version "
             f"{version}; upgrade Foveate"

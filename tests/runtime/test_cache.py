@@ -59,7 +59,7 @@ def test_a_cache_on_the_host_gives_the_same_result():
 
 def drifting(jump=None):
     """Each step's error against float64, and the report, as q, k and v move slowly."""
-    grid, errors = (2, 16, 16), []
+    grid, errors = (2, 16, 32), []
     (x, _), (other, _) = inputs_for(grid, 2), inputs_for(grid, 2)
     module = foveate.VideoAttention(1, 2, x.shape[-1])
     with foveate.apply(module, **ON, tolerance="fast") as handle, handle.request(30):
@@ -68,9 +68,7 @@ def drifting(jump=None):
             if jump is not None and number >= jump:
                 now[:3] = other[:3]  # unannounced: the latents go on as before
             got = step(module, now, grid, None, 1 - number / 30)
-            want = oracle.dense(*now[:3].double())
-            mean = want.mean(1, keepdim=True)  # which a bias could as well have added
-            errors.append(oracle.error(got - mean, want - mean))
+            errors.append(oracle.error(got, oracle.dense(*now[:3].double())))
     return errors, handle.report()
 
 
@@ -78,7 +76,7 @@ def test_the_measured_error_is_the_true_one_and_includes_the_last_step():
     errors, report = drifting()
     (block,) = report.blocks
     sparse = [error for error, mark in zip(errors, block.schedule, strict=True) if mark == "F"]
-    assert len(sparse) > 15 and block.schedule[-1] == "F" and block.work < 0.9
+    assert len(sparse) > 15 and block.schedule[-1] == "F" and block.work < 0.75
     assert block.reuse_error[1] == pytest.approx(sum(sparse) / len(sparse), rel=0.15)
     before, after = (drifting(jump)[1].request.error for jump in (None, 29))
     assert after > 1.1 * before

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import foveate
+from foveate.policy import fitted
 from tests import oracle, wans
 
 GRID = (4, 8, 16)
@@ -17,8 +18,8 @@ def pipe(short_is_long, kernel_costs):
     return wans.smooth_pipeline()
 
 
-def run(pipe):
-    with foveate.apply(pipe, tolerance=0.1) as handle:
+def run(pipe, **settings):
+    with foveate.apply(pipe, tolerance=0.1, **settings) as handle:
         latents = wans.sample(pipe, GRID, guidance_scale=1)
     return latents, handle.report()
 
@@ -53,15 +54,30 @@ def swap_heads(attention):
     attention.to_out[0].weight.copy_(attention.to_out[0].weight.roll(16, 1))
 
 
-@pytest.mark.parametrize("rewrite", [move_offset, *map(moving_factor, (32, 16, 1)), swap_heads])
-def test_other_weights_for_one_function_get_the_same_plan_and_estimate(pipe, rewrite):
-    (latents, before), dense = run(pipe), wans.sample(pipe, GRID, guidance_scale=1)
+REWRITES = [move_offset, *map(moving_factor, (32, 16, 1)), swap_heads]
+
+
+def before_and_after(pipe, rewrite, **settings):
+    (latents, before), dense = run(pipe, **settings), wans.sample(pipe, GRID, guidance_scale=1)
     with torch.no_grad():
         for block in pipe.transformer.blocks:
             rewrite(block.attn1)
     assert oracle.error(wans.sample(pipe, GRID, guidance_scale=1), dense) < 1e-5
-    after = run(pipe)[1]
     assert before.sparse_calls and oracle.error(latents, dense) > 1e-4
+    return before, run(pipe, **settings)[1]
+
+
+@pytest.mark.parametrize("rewrite", REWRITES)
+def test_other_weights_for_one_function_get_the_same_estimate(pipe, rewrite):
+    fixed = {"dispatch": "sparse", "keep": 0.3, "reuse": True, "cache_gib": 0, "offload_gib": 0}
+    before, after = before_and_after(pipe, rewrite, **fixed)
+    assert after.request.error == pytest.approx(before.request.error, rel=0.05)
+
+
+@pytest.mark.parametrize("rewrite", REWRITES)
+def test_they_get_the_same_plan_if_plans_follow_every_stream_gain(pipe, rewrite, monkeypatch):
+    monkeypatch.setattr(fitted, "USUAL_GAINS", (fitted.MEAN_GAIN, fitted.MEAN_GAIN))
+    before, after = before_and_after(pipe, rewrite)
     # The repair's fit depends a little on the channels' scales, and so the true error does too.
     assert after.request.error == pytest.approx(before.request.error, rel=0.1)
     assert after.keep == pytest.approx(before.keep, rel=0.05)
@@ -69,7 +85,7 @@ def test_other_weights_for_one_function_get_the_same_plan_and_estimate(pipe, rew
 
 @pytest.mark.parametrize("quiet", [0, 1])
 def test_a_layer_that_adds_less_to_the_residual_stream_gets_fewer_keys(pipe, quiet):
-    pipe.transformer.blocks[quiet].attn1.to_out[0].weight.data *= 0.1
+    pipe.transformer.blocks[quiet].attn1.to_out[0].weight.data *= 0.03
     keep = [1 - (1 - (x.keep or 1)) * x.sparse_calls / x.calls for x in run(pipe)[1].blocks]
     assert keep[quiet] < 0.5 * keep[1 - quiet]
 

@@ -39,7 +39,7 @@ class Outlook(NamedTuple):
 
     Attributes:
         positions: `[steps]`, in `sigmas.distance`.
-        prices: `[steps]`, the cost of a squared error of 1 in a layer of average importance.
+        prices: `[steps]`, the cost of a squared error of 1 in one layer.
         earlier_steps: how many computed steps this video has had.
         calls: of the model in a step, as far as they are known.
         smooth: the latents have moved little since the last step, so stored results may be used.
@@ -70,19 +70,14 @@ def plan_layers(setup: Setup, history: LayerHistory, outlook: Outlook) -> tuple[
         plans = [dense_layer(reason)] * history.layers
     else:
         plans = _cheapest_plans(setup, history, outlook)
-    position, prices = outlook.positions[0], _prices(setup, outlook)[0].tolist()
-    for layer, (plan, price) in enumerate(zip(plans, prices, strict=True)):
+    position, price = outlook.positions[0], outlook.prices[0]
+    for layer, plan in enumerate(plans):
         if outlook.earlier_steps:  # the first step measures the error of INT8
             plan = transfers.with_int8(setup, plan, history.int8_mse[layer], price)
         if outlook.smooth and layer < setup.storage.layers and setup.storage.bands:
             plan = transfers.with_far_groups(setup, history, layer, plan, position, price)
         plans[layer] = plan
     return tuple(plans)
-
-
-def _prices(setup: Setup, outlook: Outlook) -> Array:
-    """`[steps, layers]`: the cost of a squared error of 1."""
-    return outlook.prices[:, None] * setup.layer_importance.layers
 
 
 def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> tuple[Array, Array]:
@@ -112,7 +107,7 @@ def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> tu
 
 def _sparse_option(setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook) -> _Option:
     """Sparse attention with no anchor. Its cost is `[steps, layers]`."""
-    price = _prices(setup, outlook) * history.cfg_gain
+    price = outlook.prices[:, None] * history.cfg_gain
     keep, mse = _best_keep_ratios(setup, history.head_mse, price / costs.per_key)
     return _Option(costs.sparse(keep.mean(-1)) + price * mse, keep)
 
@@ -127,7 +122,7 @@ def _price_of_reuse(
 ) -> Array:
     """`[last step, layers]`: the cost of a `head_mse` of 1, summed over the steps served."""
     age = anchored_at - outlook.positions[:, None]
-    return (_prices(setup, outlook) * _anchor_gain(setup, history, age) * (age >= 0)).cumsum(0)
+    return (outlook.prices[:, None] * _anchor_gain(setup, history, age) * (age >= 0)).cumsum(0)
 
 
 def _new_anchor_option(
@@ -201,7 +196,7 @@ def _cheapest_actions(
 
 def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> list[LayerPlan]:
     choices, keep = _cheapest_actions(setup, history, outlook)
-    position, prices = outlook.positions[0], _prices(setup, outlook).T.tolist()
+    position, prices = outlook.positions[0], outlook.prices.tolist()
     ages = np.zeros(history.layers), history.anchored_at - position
     gains = ages[0], history.cfg_gain, *(_anchor_gain(setup, history, age) for age in ages)
     errors = np.sqrt(np.stack(gains) * history.mse_at(keep))
@@ -225,9 +220,9 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
         unmeasured = needs_reprobe or bool(np.isnan(history.measured_at[layer]))
         action = _ACTIONS[choice]
         if unmeasured and setup.probe_before_first_step:
-            plan = LayerPlan(Action.PROBE_THEN_DECIDE, probes_sparse=True, prices=(*prices[layer],))
+            plan = LayerPlan(Action.PROBE_THEN_DECIDE, probes_sparse=True, prices=tuple(prices))
         elif unmeasured and probes_in_turn:
-            later = _NEVER, *prices[layer][1:]  # what CFG makes of its error is not known yet
+            later = _NEVER, *prices[1:]  # what CFG makes of its error is not known yet
             plan = LayerPlan(
                 Action.PROBE_THEN_DECIDE, probes_sparse=True, shares_selection=shares, prices=later
             )
@@ -247,7 +242,7 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
                 float(errors[choice, layer]),
                 shares_selection=shares,
             )
-            plan = _with_int8(setup, plan, history.int8_mse[layer], prices[layer][0])
+            plan = _with_int8(setup, plan, history.int8_mse[layer], prices[0])
         plans.append(plan)
     return plans
 

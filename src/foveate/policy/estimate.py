@@ -75,14 +75,15 @@ def step_weight(sigma: float, span: float, repairs: bool) -> float:
     return gain * -math.expm1(-span) * later_growth**fitted.STEP_GROWTH
 
 
-def sensitivity_of(roughness: Sequence[tuple[float, float]]) -> float:
+def sensitivity_of(roughness: Sequence[tuple[float, float]], tokens: int | None) -> float:
     """From the sigmas at which the `roughness` was measured, each with its value without CFG."""
     useful = sorted(each for each in roughness if each[0] >= _LAST_USEFUL_SIGMA)
     if not useful:
         return fitted.UNMEASURED_SENSITIVITY
     sigmas, values = np.array(useful).T
     found = np.interp(fitted.ROUGHNESS_SIGMA, sigmas, values) / fitted.USUAL_ROUGHNESS
-    return float(np.clip(found, fitted.LEAST_SENSITIVITY, fitted.MOST_SENSITIVITY))
+    by_size = min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1.0
+    return by_size * float(np.clip(found, fitted.LEAST_SENSITIVITY, fitted.MOST_SENSITIVITY))
 
 
 class Estimate(NamedTuple):

@@ -28,6 +28,9 @@ CORRECTION = 0.9
 LEFT_OVER, LEFT_AT_END = 0.55, 2.9
 """What a correction leaves of a forecast's error: from sigma 0.5 up, and at sigma 0."""
 
+ATTENTION_GAIN = 0.8
+"""The error of the model's output over that of its attention, as the price of keys assumes it."""
+
 REPAIRED = 0.65
 """What the repair leaves of the effect of attention's error, since random errors partly cancel."""
 
@@ -51,8 +54,9 @@ CANCELLED = 0.2
 
 # Fitted on both test beds at 480p: 4, 8 and 20 steps without CFG and 40 with it, five prompts.
 
-ATTENTION_GAIN = 0.61
-"""The error of the model's output over that of its attention, as the price of keys assumes it."""
+MEAN_GAIN, USUAL_GAINS = 1.45, (0.25, 6.0)
+"""The heads' stream gains. Plans that also followed the differences inside this range were 0.3 to 2
+dB worse on the rough bed, on prompts outside the fit."""
 
 NEIGHBOURS = 2
 """A layer's importance is measured against this many layers on each side."""
@@ -76,8 +80,6 @@ GUIDED_ROUGHNESS = 0.6
 LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.6, 1.25, 2.5
 """The test beds have 0.6 to 1.5. Where none is measured, the rough bed's stands in."""
 
-FITTED_TOKENS, SIZE_POWER = 32_760, 0.2
-"""A smaller video errs less, by this power of its size. Fitted at 1,600 tokens, on two prompts."""
-
-FIRST_RELEASE_MSE = 1.45
-"""Attention's squared errors as they are measured now, over those in a calibration of version 1."""
+FITTED_TOKENS, SIZE_POWER = 32_760, 0.3
+"""A smaller video errs less at the same roughness, by this power of its size. It was fitted on the
+rough bed at 1,600 tokens and 12 steps."""

@@ -27,7 +27,7 @@ from foveate.policy.setup import CallRole, Rules, Setup
 from foveate.policy.shapes import Array
 from foveate.policy.sigmas import Schedule, distance, weight
 
-_LARGEST_SLOWDOWN = 0.01  # that probes may cause in a request that saves nothing
+_LARGEST_SLOWDOWN = 0.005  # that probes may cause in a request that saves nothing
 
 
 class StepInfo(NamedTuple):
@@ -236,13 +236,10 @@ def plan_attention(
     )
 
 
-def attention_error(setup: Setup, plan: StepPlan, errors: Array) -> float:
+def attention_error(plan: StepPlan, errors: Array, stream_gains: Array) -> float:
     """What the layers' relative `errors` in one step do to the final latents."""
     transfers = np.array([layer.transfer_error for layer in plan.layers])
-    return (
-        plan.error_weight
-        * float(np.mean(setup.layer_importance.layers * (errors**2 + transfers**2))) ** 0.5
-    )
+    return plan.error_weight * float(np.mean(stream_gains * (errors**2 + transfers**2))) ** 0.5
 
 
 def learn(
@@ -271,8 +268,7 @@ def learn(
 
 def stage_of(history: History, tokens: int | None, size: float, accuracy: Accuracy | None) -> Stage:
     """The errors if a video of so many `tokens` were to end here. The rest is as in `Stage`."""
-    sensitivity = accuracy.sensitivity if accuracy else sensitivity_of(history.roughness)
-    sensitivity *= min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1
+    sensitivity = accuracy.sensitivity if accuracy else sensitivity_of(history.roughness, tokens)
     predicted, measured = (
         sensitivity**2
         * each.plus(history.forecasts.unchecked_error(), 0).square(fitted.FORECAST_GAIN)

@@ -36,6 +36,7 @@ class Measurements(NamedTuple):
         far: `[layers, far groups]`, the squared size of each one's part, relative to the output.
         token_orders: the squared error of sparse attention in each order, if they were tried.
         probed: `[layers]`, zero where the first branch measured nothing, as if it was left out.
+        stream_gains: `[layers]`, the part of those in `importance` that the errors do not hold.
     """
 
     guidance: Array
@@ -46,6 +47,7 @@ class Measurements(NamedTuple):
     far: Array
     token_orders: Array
     probed: Array
+    stream_gains: Array
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Prior:
         sigmas: of all steps of the schedule.
         calls: of the model in a step.
         weights: a digest of each transformer's.
-        accuracy: None in a calibration of version 1, or if its videos hardly erred.
+        accuracy: None if its videos hardly erred, or if its file has none.
     """
 
     steps: tuple[PriorStep, ...]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from foveate.policy import costs, training
 from foveate.policy.config import Config, is_dense
 from foveate.policy.costs import Costs
-from foveate.policy.importance import Importance
 from foveate.policy.plans import Learnt
 from foveate.policy.priors import Prior
 from foveate.policy.reasons import Reason
@@ -117,12 +116,6 @@ class Setup(NamedTuple):
     int8_transfers: bool = False
     may_decide_in_layer: bool = False
     probe_before_first_step: bool = False
-    importance: Importance | None = None
-
-    @property
-    def layer_importance(self) -> Importance:
-        """The model's `importance`, or a uniform one."""
-        return self.importance or Importance.uniform(len(self.learnt.budgets), self.heads)
 
     @property
     def reuses(self) -> bool:

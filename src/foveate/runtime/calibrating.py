@@ -15,7 +15,7 @@ from foveate.fidelity import psnr
 from foveate.policy.config import Config, changed
 from foveate.policy.estimate import Accuracy
 from foveate.policy.priors import Prior, PriorStep
-from foveate.runtime.calibration import Calibration
+from foveate.runtime.calibration import NEAR, Calibration
 from foveate.runtime.model import MeasuredStep, Variant
 from foveate.runtime.report import RequestReport
 
@@ -154,6 +154,8 @@ def search(
 ) -> Calibration:
     """Fit on all of `count` requests but the last, which checks the result.
 
+    If that one falls short of the target, the tolerance is lowered while the budget lasts.
+
     `advance` is called with a note for each of the `BUDGET`'s videos.
     """
     check_request(count, target)
@@ -188,8 +190,15 @@ def search(
 
     # With the smallest tolerance, so that it too gives a sample of its latents.
     dense.append(make(check, "checking", planned, tolerance=_DENSE))
-    video = make(check, "checking", planned, tolerance=tolerance)
-    decibels = _decibels(dense[check], video)
-    accuracy = _mean_accuracy([*accuracies, _accuracy(dense[check], video, decibels, exact)])
+    checked: dict[float, float] = {}
+    while tolerance not in checked:
+        video = make(check, "checking", planned, tolerance=tolerance)
+        checked[tolerance] = decibels = _decibels(dense[check], video)
+        accuracies.append(_accuracy(dense[check], video, decibels, exact))
+        if decibels < target - NEAR and make.spent + 1 <= BUDGET:
+            tolerance = next_tolerance(checked, target)
+    accuracy = _mean_accuracy(accuracies)
     prior = dataclasses.replace(prior, accuracy=accuracy)
-    return Calibration(tolerance, float(target), decibels, exact, video.report.speedup, prior)
+    return Calibration(
+        tolerance, float(target), checked[tolerance], exact, video.report.speedup, prior
+    )

@@ -12,14 +12,15 @@ import torch
 from foveate.ops.order import STRETCHES
 from foveate.policy.config import Config
 from foveate.policy.estimate import Accuracy
-from foveate.policy.fitted import FIRST_RELEASE_MSE
 from foveate.policy.priors import Prior, PriorStep
 
-_FORMAT = "foveate-calibration", 2
+_FORMAT = "foveate-calibration", 1
 _FIGURES = "tolerance", "target", "psnr", "exact_psnr", "speedup"
 # The names in the file of the fields of `PriorStep`.
 _COLUMNS = "level", "stretch", "sizes", "alone", "shared", "rounding"
-_NEAR = 1.0  # dB; prompts differ by more
+
+NEAR = 1.0
+"""The decibels by which a check may miss its target. Prompts differ by more."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Calibration:
 
     Attributes:
         tolerance: the largest that reached the `target` PSNR on the requests of the fit.
-        psnr: what it reached on another request, and `speedup` its estimated speed there.
+        psnr: what it reached on the last request, and `speedup` its estimated speed there.
         exact_psnr: between two videos of exact attention by different kernels.
         prior: its measurements, for Foveate's own use.
     """
@@ -43,10 +44,10 @@ class Calibration:
     def __str__(self) -> str:
         text = (
             f"A tolerance of {self.tolerance:.3g} reached {self.psnr:.1f} dB at an estimated "
-            f"{self.speedup:.1f}× the speed of dense, on a request that was not in the fit. The "
+            f"{self.speedup:.1f}× the speed of dense, on the request that checked it. The "
             f"target was {self.target:.1f} dB, and two exact runs reach {self.exact_psnr:.1f}."
         )
-        if self.psnr < self.target - _NEAR:
+        if self.psnr < self.target - NEAR:
             text += f" That falls {self.target - self.psnr:.1f} dB short."
         return text + " Nothing is gained at this target." * (self.speedup <= 1)
 
@@ -75,8 +76,6 @@ def load(given: "Calibration | str | os.PathLike[str]") -> Calibration:
     tensors, metadata = read_tensors(path, *_FORMAT), read_metadata(path, *_FORMAT)
     try:
         about, arrays = json.loads(metadata["about"]), {n: x.numpy() for n, x in tensors.items()}
-        if metadata["version"] == "1":  # it measured errors against the uncentred output
-            arrays |= {name: arrays[name] * FIRST_RELEASE_MSE for name in ("sizes", "rounding")}
         steps = tuple(map(PriorStep._make, zip(*(arrays[name] for name in _COLUMNS), strict=True)))
         if not all(np.isfinite(x).all() and (x >= 0).all() for x in arrays.values()):
             raise ValueError("a measurement is negative or not finite")

@@ -401,8 +401,6 @@ class RequestState:
         )
         setup = policy.decide_setup(config, variant.rules, work.shape, work.costs, learnt, host)
         setup = setup._replace(records=variant.recorder is not None)
-        if model.info.importance and not setup.has_fixed_plan:
-            setup = setup._replace(importance=model.info.importance())
         if (prior := self.prior or variant.prior) is None:
             return setup
         model.check_prior(prior)

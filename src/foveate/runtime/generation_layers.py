@@ -59,7 +59,7 @@ class GenerationContext(ForwardContext):
         (sparse_call, order), trial = self._arranged(call, plan), None
         if plan.action == Action.PROBE_THEN_DECIDE:
             trial = self.meter.try_sparse(sparse_call, plan, order)
-            plan = attention.decide_layer(self.setup, plan, trial.squares())
+            plan = attention.decide_layer(self.setup, plan, self.meter.squares(call.layer, trial))
         self._prefetch(call.layer + 1)
 
         keep = self.keep_ratios(sparse_call, plan)

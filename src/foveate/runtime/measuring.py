@@ -14,10 +14,10 @@ from foveate.ops.placement import PROBED_QUERIES, View
 from foveate.ops.probe import probe, sampled_groups, try_selections
 from foveate.ops.rounding import rounded
 from foveate.policy.layer_history import PROBE_KEEP
-from foveate.policy.plans import LayerPlan, StepPlan
+from foveate.policy.plans import Action, LayerPlan, StepPlan
 from foveate.policy.shapes import Array
 from foveate.runtime.context import LayerCall
-from foveate.runtime.probes import Probes, Scales
+from foveate.runtime.probes import Probes
 
 PROBED_GROUPS = 4
 """Groups of queries on which a dense layer tries sparse attention."""
@@ -34,14 +34,10 @@ class ProbeSelection(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """Sparse attention on a few queries. `rows` are those of `try_selections`, scaled."""
+    """Sparse attention on a few queries. `rows` are as `try_selections` gives them."""
 
     view: View
     rows: Tensor
-
-    def squares(self) -> Array:
-        """As `attention.decide_layer` takes them. This waits for the GPU."""
-        return self.rows.square().sum((2, 4)).transpose(0, 1).double().cpu().numpy()
 
 
 @resident
@@ -70,7 +66,6 @@ class Meter:
     selections: dict[int, ProbeSelection]
     tries_int8: bool
     tries_int8_transfers: bool
-    scales: Scales
 
     def for_all_branches(self, x: Tensor) -> Tensor:
         """`x` of the batch's first CFG branch, repeated for the others."""
@@ -100,29 +95,25 @@ class Meter:
             self._repair(call, out)
         elif plan.error is not None:
             exact = placement.probe(call.inputs, call.selector.backend).float()
-            self._add(call, exact, placement.probed_rows(out) - exact)
+            self.probes.add(call.layer, placement.heads, exact, placement.probed_rows(out) - exact)
         elif plan.probes_sparse:
-            view, rows = trial or self.try_sparse(call, plan, order)
-            self.probes.add(call.layer, view.heads, rows[:2])
+            view, (exact, error, *_) = trial or self.try_sparse(call, plan, order)
+            self.probes.add(call.layer, view.heads, exact, error)
             if self.plan.tries_token_orders:
                 self._try_token_orders(call, view, by_content=order is not None)
 
     def add_anchor(self, call: LayerCall, exact: Tensor, residual: Tensor) -> None:
         rows, missed = map(call.placement.probed_rows, (exact, residual))
-        self._add(call, rows, rows * 0, missed)
-
-    def _scaled(self, call: LayerCall, *rows: Tensor) -> Tensor:
-        return self.scales.applied(call.layer, call.placement.heads, torch.stack(rows))
-
-    def _add(self, call: LayerCall, *rows: Tensor) -> None:
-        self.probes.add(call.layer, call.placement.heads, self._scaled(call, *rows))
+        self.probes.add(call.layer, call.placement.heads, rows, rows * 0, missed)
 
     def add_far_groups(self, layer: int, parts: Tensor) -> None:
         self.probes.far[layer] += parts[: self.probes.far.shape[1]]
 
     def try_sparse(self, call: LayerCall, plan: LayerPlan, order: Tensor | None) -> Trial:
         layer, view = call.layer, call.placement.view(call.inputs, call.selector)
-        groups, rows = sampled_groups(view.layout, self.step, PROBED_GROUPS)
+        # A plan that rests on this probe alone needs more queries.
+        count = PROBED_GROUPS * (2 if plan.action == Action.PROBE_THEN_DECIDE else 1)
+        groups, rows = sampled_groups(view.layout, self.step, count)
         if layer not in self.selections or not plan.shares_selection:
             videos = len(view.q) // self.batched_branches
             asked = view.q[:videos], view.k[:videos], view.layout, groups, (PROBE_KEEP,)
@@ -130,10 +121,13 @@ class Meter:
             self.selections[layer] = ProbeSelection(selection, order)
         selection = self.selections[layer].selection
         tried = try_selections(view, rows, selection, self.tail, self.tries_int8)
-        tried = self.scales.applied(layer, view.heads, tried)
         if self.tries_int8:
             self.probes.int8[layer] = tried[::2].flatten(1).square().sum(1)
         return Trial(view, tried)
+
+    def squares(self, layer: int, trial: Trial) -> Array:
+        """As `attention.decide_layer` takes them. This waits for the GPU."""
+        return self.probes.squares_of(layer, trial.rows)
 
     def _try_token_orders(self, call: LayerCall, view: View, by_content: bool) -> None:
         apart = max(1, len(self.plan.layers) // _ORDER_LAYERS)
@@ -151,7 +145,7 @@ class Meter:
         (q, k, v), backend = map(rounded, call.inputs), call.selector.backend
         exact = call.placement.probe(call.inputs, backend).float()
         error = rounded(call.placement.probe((q, k, v), backend)) - exact
-        self.probes.int8[call.layer] = self._scaled(call, exact, error).flatten(1).square().sum(1)
+        self.probes.int8[call.layer] = torch.stack([exact, error]).flatten(1).square().sum(1)
 
     def _repair(self, call: LayerCall, out: Tensor) -> None:
         """The error is measured on other queries than those of the fit."""
@@ -164,4 +158,4 @@ class Meter:
         call.selector.backend.repair(video, *fitted)
         probed = exact[:, :cut].float()
         error = video.index_select(1, rows[:cut]) - probed
-        self._add(call, probed, error)
+        self.probes.add(call.layer, placement.heads, probed, error)

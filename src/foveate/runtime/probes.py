@@ -12,11 +12,11 @@ from torch.nn.functional import pad
 from foveate.devices import upload
 from foveate.ops.order import STRETCHES
 from foveate.ops.placement import Heads
-from foveate.policy.importance import Importance
+from foveate.policy.importance import Importance, mean_gains, split_gains
 from foveate.policy.layer_history import Measurements, relative
 from foveate.policy.shapes import Array
 
-_SKETCH = 512
+_SKETCH = 509  # a prime, so that a channel with large errors is spread over all the sums
 
 
 @functools.lru_cache(maxsize=32)
@@ -25,28 +25,37 @@ def _signs(count: int, device: torch.device) -> Tensor:
     return (2.0 * bits - 1).to(device)
 
 
-class Scales(NamedTuple):
-    """The `channels` and `floors` of an `Importance`, the former on the device."""
+def _channel_sums(exact: Tensor, error: Tensor) -> Tensor:
+    """From two of `[..., queries, heads, d]`, the `[..., heads, 4, d]` that `Scales` reads.
 
+    They are sums over the queries: of one for each that is not padding, of the exact output, of
+    its square, and of the square of the error.
+    """
+    return torch.stack([exact != 0, exact, exact * exact, error * error], -2).sum(-4)
+
+
+class Scales(NamedTuple):
+    """An `Importance` on the device."""
+
+    layers: Tensor
     channels: Tensor
-    floors: list[float]
+    floors: Tensor
 
     @classmethod
     def of(cls, importance: Importance, device: torch.device) -> "Scales":
-        channels = torch.from_numpy(importance.channels).float()
-        return cls(upload(channels, device), importance.floors.tolist())
+        return cls(*(upload(torch.from_numpy(x).float(), device) for x in importance))
 
-    def applied(self, layer: int, heads: Heads, rows: Tensor) -> Tensor:
-        """`rows` at the size with which they reach the residual stream.
+    def stream_gains(self, sums: Tensor, layers: slice = slice(None)) -> Tensor:
+        """`[videos, layers, heads]`, as `policy.importance` defines them. NaN without an error.
 
-        `rows` `[n, batch, queries, heads, d]` are an exact output and then differences from it. Of
-        the output, only the magnitude of its difference from its mean over the queries is kept.
+        `sums` are the `_channel_sums` of `[videos, layers, heads, branches]`.
         """
-        scaled = rows * heads.narrow(self.channels[layer], 0).to(rows.device)
-        exact, real = scaled[0], rows[0].any(3, keepdim=True)  # rows of padding are zero
-        mean = exact.sum(1, keepdim=True) / real.sum(1, keepdim=True).clamp(min=1)
-        exact.sub_(mean).square_().add_(self.floors[layer]).sqrt_().mul_(real)
-        return scaled
+        counts, totals, squares, errors = sums.unbind(-2)
+        weights, floors = self.channels[layers, :, None], self.floors[layers, None, None, None]
+        variances = (squares - totals.square() / counts.clamp(min=1)).clamp(min=0)
+        stream = (variances * weights + floors * counts).sum((2, 3, 4))
+        by_layer = self.layers[layers] * squares.sum((2, 3, 4)) / stream
+        return by_layer[..., None] * (errors * weights).sum((3, 4)) / errors.sum((3, 4))
 
 
 class ProbeShape(NamedTuple):
@@ -54,6 +63,7 @@ class ProbeShape(NamedTuple):
 
     layers: int
     heads: int
+    head_dim: int
     branches: int
     videos: int
     far_groups: int
@@ -76,31 +86,48 @@ class Probes:
         self,
         shape: ProbeShape,
         own: slice,
-        device: torch.device,
+        scales: Scales,
         total: Callable[[Tensor], Tensor] | None,
     ) -> None:
-        layers, heads, branches, videos, far_groups = self.shape = shape
-        sizes = [layers * heads * branches * videos * (2 + _SKETCH), layers * (1 + far_groups)]
-        sizes += [2 * layers, len(STRETCHES)]
+        layers, heads, head_dim, branches, videos, far_groups = self.shape = shape
+        self.scales, device = scales, scales.layers.device
+        sizes = [layers * heads * branches * videos * (_SKETCH + 4 * head_dim)]
+        sizes += [layers * (1 + far_groups), 2 * layers, len(STRETCHES)]
         self._all = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
         self._own, self._total = own, total
         figures, far, int8, self.token_orders = self._all.split(sizes)
         self._figures = figures.view(layers, heads, branches * videos, -1)
         self.far, self.int8 = far.view(layers, -1), int8.view(layers, 2)
 
-    def add(self, layer: int, heads: Heads, rows: Tensor) -> None:
-        """`rows` `[2 or 3, batch, queries, heads, d]` are from `Scales.applied`.
-
-        They are the exact output, its error and, for an anchor, the residual that it stores.
-        """
-        target, exact = self._figures[layer, :, self._own], rows[0]
+    def add(
+        self, layer: int, heads: Heads, exact: Tensor, error: Tensor, residual: Tensor | None = None
+    ) -> None:
+        """All three are `[batch, queries, heads, d]`. An anchor gives its stored `residual`."""
+        target = self._figures[layer, :, self._own]
         # Another cache may give the layers only a part of the batch, whose rows are then pooled.
         samples = target.shape[1] if len(exact) == target.shape[1] else 1
-        flat = rows.unflatten(1, (samples, -1)).permute(0, 4, 1, 2, 3, 5).flatten(3)
-        squares = torch.linalg.vector_norm(flat[:: len(flat) - 1], dim=3).square_().permute(1, 2, 0)
-        signed = pad(flat[1] * _signs(flat.shape[3], flat.device), (0, -flat.shape[3] % _SKETCH))
+        exact, error, missed = (
+            x.float().reshape(samples, -1, *x.shape[2:])
+            for x in (exact, error, error if residual is None else residual)
+        )
+        flat = error.permute(2, 0, 1, 3).flatten(2)
+        signed = pad(flat * _signs(flat.shape[2], flat.device), (0, -flat.shape[2] % _SKETCH))
         sketch = signed.unflatten(2, (-1, _SKETCH)).sum(2)
-        target += heads.padded(torch.cat([squares, sketch], 2), 0).to(target.device)
+        sums = _channel_sums(exact, missed).flatten(2).transpose(0, 1)
+        target += heads.padded(torch.cat([sketch, sums], 2), 0).to(target.device)
+
+    def squares_of(self, layer: int, rows: Tensor) -> Array:
+        """`[videos, n, heads]`: the squared norms of `rows`, as `read` would count them.
+
+        `rows` `[n, videos, queries, heads, d]` are an exact output, and then differences from it.
+        """
+        rows = rows.float().to(self._all.device)
+        sums = _channel_sums(rows[0], rows[1])[:, None, :, None]
+        gains = self.scales.stream_gains(sums, slice(layer, layer + 1))
+        found = torch.cat([gains, rows.square().sum((2, 4)).transpose(0, 1)], 1).double().cpu()
+        on_host, squares = found[:, :1].numpy(), found[:, 1:].numpy()
+        squares[:, 1:] *= split_gains(on_host)[0]
+        return squares
 
     def pool(self) -> None:
         """Add the ranks' figures up, unless that is done."""
@@ -109,7 +136,7 @@ class Probes:
             self._total = None
 
     def by_video(self) -> Tensor:
-        """`[videos, layers, heads, branches, norm + residual + sketch]`."""
+        """`[videos, layers, heads, branches, sketch + channel sums]`."""
         return self._figures.unflatten(2, (self.shape.branches, -1)).movedim(3, 0)
 
 
@@ -118,30 +145,34 @@ def read(probes: Sequence[Probes], guidance: Array) -> Measurements:
     for each in probes:
         each.pool()
     first, figures = probes[0], torch.cat([each.by_video() for each in probes], 3)
-    sketches = figures[..., 2:].double()
+    sketches, sums = figures[..., :_SKETCH].double(), figures[..., _SKETCH:].unflatten(-1, (4, -1))
     found = [
-        figures[..., 0].sum(2),
-        figures[..., 0, 1],
+        sums[..., 2, :].sum((2, 4)),
+        sums[..., 0, 3, :].sum(3),
         sketches @ sketches.mT,
+        first.scales.stream_gains(sums),
         first.int8[:, 1] / first.int8[:, 0],
         first.far[:, 1:] / first.far[:, :1],
         first.token_orders,
     ]
     on_host = torch.cat([x.flatten() for x in found]).cpu().split([x.numel() for x in found])
-    by_branch, residuals, errors, int8_mse, far, token_orders = (
+    by_branch, residuals, errors, gains, int8_mse, far, token_orders = (
         part.view(x.shape).numpy() for part, x in zip(on_host, found, strict=True)
     )
+    planned, remaining = split_gains(gains)
+    residuals, errors = residuals * planned, errors * planned[..., None, None]
     probed = by_branch[..., 0]
     norms = np.where(probed != 0, probed, by_branch.max(-1))
-    guided = np.einsum("vlhab,a,b->vl", errors, guidance, guidance)
-    worst = relative(guided + residuals.sum(2), norms).argmax(0), np.arange(norms.shape[1])
+    guided = np.einsum("vlhab,a,b->vlh", errors, guidance, guidance)
+    worst = relative((guided + residuals).sum(2), norms).argmax(0), np.arange(norms.shape[1])
     return Measurements(
         guidance,
         norms[worst],
         residuals[worst],
-        int8_mse,
+        int8_mse * planned[worst].mean(1),
         errors[worst],
         far,
         token_orders,
         probed[worst],
+        mean_gains(remaining[worst], guided[worst]),
     )

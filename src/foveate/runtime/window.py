@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map
 
 from foveate.policy import generation, layer_history
 from foveate.policy.generation import ForecastPlan, StepInfo
+from foveate.policy.importance import Importance
 from foveate.policy.layer_history import LayerHistory
 from foveate.policy.plans import Action, StepPlan, all_dense
 from foveate.policy.reasons import Reason
@@ -267,7 +268,11 @@ class Window:
 
     def _scales_on(self, device: torch.device) -> Scales:
         if self._scales is None:
-            self._scales = Scales.of(self.setup.layer_importance, device)
+            importance, shape = self.model.info.importance, self.model.shape
+            found = (
+                importance() if importance else Importance.uniform(len(shape.names), shape.heads)
+            )
+            self._scales = Scales.of(found, device)
         return self._scales
 
     def context_for(
@@ -294,9 +299,10 @@ class Window:
             own = slice(division.team * half, (division.team + 1) * half)
             batched = branches // 2 if branches % 2 == 0 else 1
             branch = partner if partner and division.team else branch
-        shape = ProbeShape(len(plan.layers), setup.heads, branches, videos, plan.storage.far)
+        widths = len(plan.layers), setup.heads, work.shape.head_dim
+        shape = ProbeShape(*widths, branches, videos, plan.storage.far)
         total = None if division is None else division.total
-        probes = Probes(shape, own, call.hidden_states.device, total)
+        probes = Probes(shape, own, self._scales_on(call.hidden_states.device), total)
         # Another cache may give the layers only a part of the batch.
         batched = 1 if call.other_cache else batched
         selections = self._probe_selections.setdefault(leader, {})
@@ -316,7 +322,6 @@ class Window:
                 selections,
                 setup.int8,
                 tries_transfers,
-                self._scales_on(call.hidden_states.device),
             ),
         )
         if not repeats:
@@ -349,6 +354,6 @@ class Window:
             record(MeasuredStep(self.model.info, *counts, ran, self.history))
         expected = np.array([layer.error or 0.0 for layer in ran.layers])
         predicted, found_error = (
-            generation.attention_error(self.setup, ran, each) for each in (expected, errors)
+            generation.attention_error(ran, each, found.stream_gains) for each in (expected, errors)
         )
         return predicted, found_error

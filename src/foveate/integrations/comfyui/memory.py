@@ -33,7 +33,8 @@ def cache_bytes(patcher: Any, noise: Tensor, shape: CallShape) -> float:
     largest = 2.2 * shape.layers * rows * (2 * shape.head_dim + shape.tokens / 1024)
     room = max(0.0, min(spare - need, GPU_SHARE * spare, largest))
     # Under dynamic VRAM, idle models' weights make way by themselves when memory is allocated.
-    if room and not getattr(patcher, "is_dynamic", bool)():
+    is_dynamic = getattr(patcher, "is_dynamic", bool)()
+    if room and not is_dynamic and memory.get_free_memory(device) < need + room:
         in_use = [each for each in memory.current_loaded_models if each.currently_used]
         memory.free_memory(need + room, device, in_use)
         room = max(0.0, min(room, memory.get_free_memory(device) - need))
