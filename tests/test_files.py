@@ -30,3 +30,11 @@ def test_other_formats_later_versions_and_damage_are_refused(tmp_path, write, re
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(ValueError, match=r"damaged|not valid JSON"):
         read(path, "kind", 2)
+
+
+def test_what_a_killed_writer_left_is_removed_before_the_same_file_is_written(tmp_path):
+    killed, running = files.replacing(tmp_path / "a.mp4"), files.replacing(tmp_path / "b.mp4")
+    (left := killed.__enter__()).write_text("half")
+    (other := running.__enter__()).write_text("half")
+    files.prepare_output(tmp_path / "a.mp4")
+    assert not left.parent.exists() and other.exists()

@@ -73,6 +73,14 @@ def check_writable(folder: Path) -> None:
     tempfile.TemporaryFile(dir=folder).close()
 
 
+def prepare_output(path: Path) -> None:
+    """Check that a file can be written, and remove what killed writers of it have left."""
+    check_writable(path.parent)
+    for leftover in path.parent.glob(partial_name("*")):
+        if (leftover / path.name).exists():
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -158,6 +159,17 @@ def features(group):
         wans.sample(pipe, (3, 6, 9 + group.rank()))
     foveate.apply(pipe, group=group, keep=0.1 * (1 + group.rank()))
     with pytest.raises(ValueError, match="different settings"):
+        wans.sample(pipe)
+    foveate.apply(pipe, group=group)
+    wans.sample(pipe, steps=1)
+    if group.rank() == 1:
+        with torch.no_grad():
+            pipe.transformer.blocks[1].attn1.to_v.weight[-8:] += 0.1
+    with pytest.raises(ValueError, match="different weights; load the same"):
+        wans.sample(pipe)
+    if group.rank() == 2:
+        pipe.transformer.add_adapter(LoraConfig(r=2, target_modules=["to_v"]))
+    with pytest.raises(ValueError, match="different weights or LoRAs"):
         wans.sample(pipe)
 
 

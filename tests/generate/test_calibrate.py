@@ -1,5 +1,6 @@
 """`foveate.compare` and `foveate.calibrate`, on a pipeline object."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -13,6 +14,7 @@ from safetensors import safe_open
 
 import foveate
 from foveate.fidelity import psnr
+from foveate.integrations.changes import digest_of
 from foveate.runtime.calibrating import next_tolerance
 from foveate.runtime.handle import Handle
 from tests import wans
@@ -95,6 +97,16 @@ def test_other_weights_loras_and_schedules_are_never_trusted_silently(pipe):
         foveate.apply(wans.transformer(num_layers=3), calibration=found)
 
 
+@given(st.sampled_from([(32, 32), (1536, 1536), (8960, 1536), (3072, 64)]), st.integers(0, 11))
+def test_a_change_to_any_quarter_of_a_matrix_changes_the_digest(shape, quarter):
+    layer = torch.nn.Linear(*shape)
+    before, weight = digest_of(layer), layer.weight.data
+    assert digest_of(layer) == before and digest_of(copy.deepcopy(layer).bfloat16()) == before
+    corners = [x for half in weight.chunk(2) for x in half.chunk(2, 1)]
+    [*weight.chunk(4), *weight.chunk(4, 1), *corners][quarter].mul_(1.05)
+    assert digest_of(layer).values != before.values
+
+
 def test_a_calibration_that_is_too_hopeful_is_backed_off_from(pipe):
     found = calibrated(pipe, 60, 8, guidance_scale=1)
     steps = tuple(step._replace(head_mse=step.head_mse / 1e6) for step in found.prior.steps)
@@ -118,7 +130,9 @@ def test_what_cannot_be_done_is_said(pipe, monkeypatch, tmp_path):
     with pytest.raises(ValueError, match="out of reach: two exact runs"):
         foveate.calibrate(pipe, [request(0, 2)] * 2, 99, decode=lambda x: decode(1e5 * x % 4))
     monkeypatch.setattr("foveate.policy.costs.SHORTEST", 4096)
-    with pytest.raises(ValueError, match="nothing to calibrate"):
+    with pytest.raises(
+        ValueError, match=r"nothing to calibrate.* too short to gain; a longer or larger"
+    ):
         calibrated(pipe, 30, 2)
     (tmp_path / "half").write_bytes(b"{}")
     for name, kind, message in (("half", ValueError, "damaged"), ("no", OSError, "not exist")):

@@ -1,6 +1,6 @@
-"""Writes `fc5ff23.zip`. Run it with that release installed: `python -m tests.release.store`.
+"""Stores one of everything with a release: `python -m tests.release.store COMMIT`.
 
-It is kept to show where the files came from, and to store those of a later release.
+Run it with that release installed. It writes `COMMIT.zip` beside this file.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 import typer
-from diffusers import WanTransformer3DModel
+from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import save_file
 
 import foveate
@@ -89,18 +89,41 @@ def parameters(function):
 def interface():
     """The parameters of what can be called, and the names of fields and flags."""
     handle = foveate.apply(model := base(), **LEARNED)
-    model(**wans.inputs())
+    with torch.no_grad(), handle.request():
+        model(**wans.inputs())
     called = {name: getattr(foveate, name) for name in foveate.__all__}
     for name in METHODS:
         called[f"handle.{name}"] = getattr(handle, name)
     for name in "begin", "shard", "end":
         called[f"VideoAttention.{name}"] = getattr(foveate.VideoAttention, name)
     reports = {"report": handle.report(), "block": handle.report().blocks[0]}
+    if request := getattr(reports["report"], "request", None):
+        reports["request"] = request
     names = {kind: [x.name for x in dataclasses.fields(each)] for kind, each in reports.items()}
     for name, each in typer.main.get_command(cli.app).commands.items():
         flags = (flag for x in each.params for flag in (*x.opts, *x.secondary_opts))
         names[f"foveate {name}"] = [flag for flag in flags if flag.startswith("-")]
     return {"parameters": {name: parameters(x) for name, x in called.items()}, "names": names}
+
+
+def calibrated_request(seed):
+    request = {"prompt": "red", "num_frames": 13, "height": 128, "width": 192, "guidance_scale": 1}
+    return request | {"num_inference_steps": 4, "generator": torch.Generator().manual_seed(seed)}
+
+
+@contextlib.contextmanager
+def small_videos_sparse():
+    with mock.patch("foveate.policy.costs.SHORTEST", 0):
+        yield WanPipeline.from_pretrained("base")
+
+
+def store_calibration():
+    with small_videos_sparse() as pipe:
+        found = foveate.calibrate(pipe, [*map(calibrated_request, range(2))], 45)
+        found.save("calibration.safetensors")
+        with foveate.apply(pipe, calibration="calibration.safetensors") as handle:
+            pipe(**calibrated_request(2), output_type="latent")
+    Path("calibrated.json").write_text(json.dumps({"keep": handle.report().keep}))
 
 
 def store():
@@ -129,11 +152,13 @@ def store():
     save_file(handle.state_dict(), "state.safetensors")
     with torch.no_grad(), handle.validating():
         save_file({**given, "output": model(**given).sample.contiguous()}, "pass.safetensors")
+    if hasattr(foveate, "calibrate"):
+        store_calibration()
     Path("interface.json").write_text(json.dumps(interface()))
 
 
 if __name__ == "__main__":
-    archive = str(Path(__file__).resolve().with_name("fc5ff23"))
+    archive = str(Path(__file__).resolve().with_name(sys.argv[1]))
     HOME.mkdir()
     with contextlib.chdir(HOME), smaller_preset():
         store()

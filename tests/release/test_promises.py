@@ -1,4 +1,4 @@
-"""Programs written for the release, and files that it stored, work today."""
+"""Programs written for each release, and files that it stored, work today."""
 
 import json
 import shutil
@@ -14,10 +14,10 @@ from tests.release import store
 from tests.train.test_trainer import on_cpu
 
 
-@pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True, params=["fc5ff23", "1023e01"])
+def stored(request, tmp_path, monkeypatch):
     """The release's files, in the working directory. Only the base's place is changed."""
-    shutil.unpack_archive(Path(__file__).with_name("fc5ff23.zip"), tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name(f"{request.param}.zip"), tmp_path)
     for recipe in tmp_path.glob("*/run.json"):
         recipe.write_text(recipe.read_text().replace(str(store.HOME), str(tmp_path)))
     monkeypatch.chdir(tmp_path)
@@ -75,3 +75,14 @@ def test_results_and_a_cluster_file_open(capsys):
     assert "grid 1×8×16" in capsys.readouterr().out
     store.command("plan --model Wan-1.3B --ranks 8 --cluster cluster.json --json")
     assert json.loads(capsys.readouterr().out)["cluster"]["between_gb"] == 200
+
+
+@on_cpu
+@pytest.mark.parametrize("stored", ["1023e01"], indirect=True)
+def test_a_calibration_is_still_trusted_and_keeps_as_many_keys():
+    with store.small_videos_sparse() as pipe:
+        with foveate.apply(pipe, calibration="calibration.safetensors") as handle:
+            pipe(**store.calibrated_request(2), output_type="latent")
+        report, was = handle.report(), json.loads(Path("calibrated.json").read_text())
+    assert report.request.calibration == "followed" and report.sparse_calls
+    assert report.keep == pytest.approx(was["keep"], rel=0.1)

@@ -12,7 +12,7 @@ from foveate.bench import timing
 from foveate.bench.contenders import Inputs
 from foveate.bench.operator import add_stages, run_case
 from foveate.devices import best_device, compute_dtype, device_name, milliseconds
-from foveate.files import check_writable, read_json, write_json
+from foveate.files import prepare_output, read_json, write_json
 from foveate.kernels import GROUP
 from foveate.ops.attention import check_share
 from foveate.ops.order import Grid
@@ -58,7 +58,7 @@ def run(
             raise ValueError(f"a grid needs at least {GROUP} tokens, and {job.grid} has fewer")
         for keep in job.keeps:
             check_share("keep", keep)
-    check_writable(out.parent)
+    prepare_output(out)
     device = best_device()
     results: dict[str, Any] = {
         "date": datetime.date.today().isoformat(),

@@ -27,7 +27,7 @@ from foveate.bench.methods import (
 from foveate.bench.suite import versions
 from foveate.devices import best_device, device_name
 from foveate.fidelity import psnr, ssim
-from foveate.files import check_writable, write_json
+from foveate.files import prepare_output, write_json
 from foveate.generate.subjects import Case, Subject
 from foveate.ops.dense import fastest_dense
 from foveate.pipelines.weights import compile_blocks
@@ -145,7 +145,7 @@ def run(
 
     A request's dense video is made again on resuming, so each ratio is of one run.
     """
-    ranks.first(lambda: check_writable(out.parent))
+    ranks.first(lambda: prepare_output(out))
     about = {**about, "device": device_name(best_device())}
     results = curves.load(out) if out.exists() else {**about, "rows": []}
     if other := [name for name in about if results.get(name) != about[name]]:

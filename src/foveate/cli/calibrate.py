@@ -34,7 +34,7 @@ def calibrate(
     if out.suffix.lower() != ".safetensors" or out.is_dir():
         raise ValueError(f"--out must name a .safetensors file, not {out}")
     from foveate import ranks
-    from foveate.files import check_writable
+    from foveate.files import prepare_output
     from foveate.generate.calibrate import calibrate_subject
     from foveate.generate.loading import load_subject, own_prompts
     from foveate.policy.config import Config, changed
@@ -44,7 +44,7 @@ def calibrate(
     changed(Config(), **attention)  # a mistake shows before the weights load
     texts = prompt or [*own_prompts(model), *options.PROMPTS][:3]
     with ranks.launched(timeout):
-        ranks.first(lambda: check_writable(out.parent))
+        ranks.first(lambda: prepare_output(out))
         subject = load_subject(model, texts, seed, video, **loading)
         found = calibrate_subject(subject, changed(subject.config, **attention), target)
         ranks.first(lambda: found.save(out))

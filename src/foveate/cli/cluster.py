@@ -27,7 +27,7 @@ def cluster(
     from foveate import ranks
     from foveate.bench import layouts, suite
     from foveate.devices import best_device
-    from foveate.files import check_writable
+    from foveate.files import prepare_output
     from foveate.policy.config import Config
 
     Config(keep=keep)
@@ -38,7 +38,7 @@ def cluster(
             raise ValueError(
                 "start it on every node by torchrun, as `torchrun ... -m foveate cluster`"
             )
-        ranks.first(lambda: check_writable(out.parent))
+        ranks.first(lambda: prepare_output(out))
         size = size or (suite.WAN_720P if best_device().type == "cuda" else (4, 16, 16))
         found = layouts.survey(head_dim or [128])
         ranks.first(lambda: found.save(out))

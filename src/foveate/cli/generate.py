@@ -24,7 +24,7 @@ def generate(
         raise ValueError(f"--out must name an .mp4 file, not {out}")
     from foveate import ranks
     from foveate.data.video import write_video
-    from foveate.files import check_writable
+    from foveate.files import prepare_output
     from foveate.generate.loading import load_subject
     from foveate.generate.stages import timed_stages
     from foveate.integrations.apply import calibrated
@@ -32,7 +32,7 @@ def generate(
 
     calibrated(Config(), calibration, attention)  # a mistake shows before the weights load
     with ranks.launched(timeout):
-        ranks.first(lambda: check_writable(out.parent))
+        ranks.first(lambda: prepare_output(out))
         subject = load_subject(model, [prompt], seed, video, "Generating", **loading)
         (case,), settings = subject.cases, calibrated(subject.config, calibration, attention)
         with timed_stages(subject.pipeline) as stages:

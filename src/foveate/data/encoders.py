@@ -13,9 +13,8 @@ from foveate.data import codec, text
 from foveate.devices import best_device, compute_dtype
 from foveate.pipelines import spec_for
 from foveate.pipelines.memory import move_encoders
+from foveate.pipelines.sizes import MOST_POSITIONS, check_sides
 from foveate.pipelines.spec import PATCH, PipelineSpec, Tensors
-
-_MOST_POSITIONS = 1024
 
 
 class Latents(NamedTuple):
@@ -32,14 +31,13 @@ class Latents(NamedTuple):
     def check(self, frames: int, height: int, width: int) -> None:
         if (frames - 1) % self.in_time:
             raise ValueError(f"frames must be {self.in_time}n + 1, not {frames}")
-        if frames > (most := self.in_time * (_MOST_POSITIONS - 1) + 1):
+        if frames > (most := self.in_time * (MOST_POSITIONS - 1) + 1):
             raise ValueError(f"frames must be at most {most}")
         unit = self.in_space * PATCH
         for name, side in (("height", height), ("width", width)):
-            if side % unit or side > unit * _MOST_POSITIONS:
+            if side % unit or side > unit * MOST_POSITIONS:
                 raise ValueError(
-                    f"{name} must be a multiple of {unit} up to {unit * _MOST_POSITIONS}, "
-                    f"not {side}"
+                    f"{name} must be a multiple of {unit} up to {unit * MOST_POSITIONS}, not {side}"
                 )
 
 
@@ -62,6 +60,12 @@ class Encoder(ABC):
     @abstractmethod
     def embed(self, caption: str) -> Tensors:
         """Its value is `[tokens, width]`."""
+
+    def check_size(self, frames: int, height: int, width: int) -> None:
+        """Raise unless the model can take a video of this size."""
+        self.latents.check(frames, height, width)
+        if self.spec.name is not None:
+            check_sides(self.spec.transformer_config, self.latents.in_space, height, width)
 
     @torch.no_grad()
     def conditions(self, video: Tensor) -> Tensors:

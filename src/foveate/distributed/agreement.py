@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from foveate.distributed.transport import Transport
+from foveate.policy.priors import Digest
 
 _WAVES = (0.0, 0.61, 1.37, 2.23, 2.91)
 _ROUNDING = 1e-3
@@ -37,16 +38,28 @@ def surroundings(
 
 
 def same_job(
-    transport: Transport, settings: str, tensors: Mapping[str, Tensor], device: torch.device
+    transport: Transport,
+    settings: str,
+    tensors: Mapping[str, Tensor],
+    weights: Digest,
+    device: torch.device,
 ) -> None:
-    """Every rank raises if any has other settings or shapes."""
+    """Every rank raises if any has other settings, shapes or weights.
+
+    The values of weights are compared among the ranks that can read theirs.
+    """
     shapes = repr([(name, tuple(x.shape), x.dtype) for name, x in tensors.items()])
-    seen = gathered(
-        transport, torch.tensor([digest(settings), digest(shapes)], device=device)
-    ).cpu()
-    for column, (what, own) in enumerate((("settings", settings), ("shapes", shapes))):
-        if (seen[:, column] != seen[0, column]).any():
-            raise ValueError(f"the ranks of a group were given different {what}; here, {own}")
+    same_model = "load the same checkpoint and LoRAs on every rank"
+    checks = [
+        (settings, f"settings; here, {settings}"),
+        (shapes, f"shapes; here, {shapes}"),
+        (weights.parts, f"weights or LoRAs; {same_model}"),
+        (weights.values, f"weights; {same_model}"),
+    ]
+    own = torch.tensor([digest(text) if text else 0 for text, _ in checks], device=device)
+    for seen, (_, what) in zip(gathered(transport, own).T.tolist(), checks, strict=True):
+        if len(set(seen) - {0}) > 1:
+            raise ValueError(f"the ranks of a group were given different {what}")
 
 
 def _sketch(x: Tensor) -> Tensor:

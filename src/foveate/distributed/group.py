@@ -22,6 +22,7 @@ from foveate.policy.config import Config
 from foveate.policy.layout_costs import Block, Job
 from foveate.policy.layouts import Choice, choose
 from foveate.policy.plans import StepPlan
+from foveate.policy.priors import Digest
 from foveate.policy.setup import RankLoad
 from foveate.policy.shapes import CallShape, Device
 from foveate.policy.splits import Split, named_splits
@@ -61,9 +62,11 @@ class Group:
         """Which guidance branch this rank runs when they are split."""
         return int(self.everyone.rank not in self.teams(True)[0])
 
-    def check_job(self, settings: str, inputs: Mapping[str, Tensor], device: torch.device) -> None:
-        """Every rank raises if any has other settings or shapes."""
-        agreement.same_job(self.everyone, settings, inputs, device)
+    def check_job(
+        self, settings: str, inputs: Mapping[str, Tensor], weights: Digest, device: torch.device
+    ) -> None:
+        """Every rank raises if any has other settings, shapes or weights."""
+        agreement.same_job(self.everyone, settings, inputs, weights, device)
 
     def weakest(self, own: Device, device: torch.device) -> Device:
         """The least that any rank's GPU offers, so that all plan alike. `own` is this rank's."""

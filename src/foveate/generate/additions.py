@@ -14,6 +14,7 @@ from foveate.devices import best_device
 from foveate.integrations.apply import transformers_of
 from foveate.integrations.models import KNOWN
 from foveate.pipelines import loras, memory, weights
+from foveate.pipelines.damage import naming_damage
 from foveate.pipelines.loras import Lora
 from foveate.pipelines.schedulers import rescheduled
 
@@ -70,7 +71,8 @@ class Additions:
         if self.scheduler or self.shift:
             pipeline.scheduler = rescheduled(pipeline.scheduler, self.scheduler, self.shift)
         for number, lora in enumerate(self.placed_loras(len(models))):
-            loras.load(pipeline, lora, f"lora{number}")
+            with naming_damage(lora.path):
+                loras.load(pipeline, lora, f"lora{number}")
         for model in models:
             self._equip(model, dtype)
         memory.place(pipeline, best_device(), self.offload)

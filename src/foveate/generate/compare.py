@@ -20,7 +20,7 @@ from foveate import ranks
 from foveate.data.video import write_video
 from foveate.devices import best_device, device_name
 from foveate.fidelity import psnr, ssim
-from foveate.files import check_writable, read_json, write_json, write_text
+from foveate.files import check_writable, read_json, remove_partial, write_json, write_text
 from foveate.generate.prompts import video_name
 from foveate.generate.subjects import Case, Decode, Subject, of_pipeline
 from foveate.integrations.apply import calibrated
@@ -83,6 +83,13 @@ def _keep(dense: Tensor, fast: Tensor, paths: Sequence[Path], fps: float) -> tup
     return psnr(*pair), ssim(*pair)
 
 
+def _prepare(folder: Path) -> None:
+    """VBench would take what a killed comparison left in its folders for videos."""
+    check_writable(folder)
+    for own in (folder, *(folder / side for side in _SIDES)):
+        remove_partial(own)
+
+
 def _earlier_files(folder: Path) -> set[Path]:
     """The videos that the last comparison into `folder` wrote."""
     try:
@@ -102,7 +109,7 @@ def compare_subject(
     A distilled model's dense side is the model that it was distilled from.
     PSNR is None for videos that are the same, and its mean is over the others.
     """
-    ranks.first(lambda: check_writable(folder))
+    ranks.first(lambda: _prepare(folder))
     stale, device, first = _earlier_files(folder), best_device(), subject.cases[0]
     reference = subject.original() if subject.original else subject
 

@@ -87,7 +87,7 @@ def request_for(encoder: Encoder, recipe: Recipe | None, **given: Any) -> Reques
     if request.guidance_2 is not None and spec.boundary is None:
         raise ValueError("--guidance-2 is for Wan 2.2's second transformer; this model has one")
     if min(size := (request.frames, request.height, request.width)) > 0:
-        encoder.latents.check(*size)
+        encoder.check_size(*size)
     check_numbers(vars(request))
     if request.negative_prompt and not spec.TAKES_NEGATIVE:
         raise ValueError("this model's guidance is built in, so it takes no negative prompt")

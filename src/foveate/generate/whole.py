@@ -18,6 +18,8 @@ from foveate.generate.additions import Additions
 from foveate.generate.requests import check_numbers, read_frame
 from foveate.integrations.models import KNOWN, REFUSED
 from foveate.pipelines import memory, weights
+from foveate.pipelines.damage import naming_damage
+from foveate.pipelines.sizes import check_sides
 from foveate.pipelines.spec import SLOTS
 from foveate.progress import say
 
@@ -111,20 +113,27 @@ class WholePipeline:
         # The others' pipelines hand their VAE the transformer's precision.
         exact = {"vae": torch.float32} if "AutoencoderKLWan" in self.index.get("vae", ()) else {}
         options = {"dtype": {"default": dtype, **exact}, "use_safetensors": True}
-        if (pipeline := self.modular) is None:
-            pipeline = self.kind.from_pretrained(self.name, **given, **options)
-        else:
-            pipeline.update_components(**given)
-            pipeline.load_components(**options)  # which only logs what fails
-            for name in pipeline.null_component_names:
-                if (self.index.get(name) or [None])[0]:
-                    raise ValueError(f"the {name} of {self.name} cannot be loaded; see above")
+        with naming_damage(self.name):
+            pipeline = self._components(given, options)
+        if in_space := getattr(pipeline, "vae_scale_factor_spatial", None):
+            config = getattr(pipeline, next(iter(self.models))).config
+            check_sides(config, in_space, video.get("height", 1), video.get("width", 1))
         if self._has_guider and "guidance" in video:
             pipeline.guider = pipeline.guider.new(guidance_scale=video["guidance"])
         if any("audio" in name for name in pipeline.components):
             say("This model makes sound too, which the commands do not write")
         memory.tile_when_full(pipeline.vae)
         additions.equip(pipeline, dtype)
+        return pipeline
+
+    def _components(self, given: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+        if (pipeline := self.modular) is None:
+            return self.kind.from_pretrained(self.name, **given, **options)
+        pipeline.update_components(**given)
+        pipeline.load_components(**options)  # which only logs what fails
+        for name in pipeline.null_component_names:
+            if (self.index.get(name) or [None])[0]:
+                raise ValueError(f"the {name} of {self.name} cannot be loaded; see above")
         return pipeline
 
 

@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_SAMPLED = 16  # values of each weight
+from foveate.policy.priors import Digest
+
+_SAMPLED = 16  # neighbouring values of each weight, which are read at every call
+_SCATTERED = 256  # values of each weight in a digest
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LORA_STATE = "active_adapters", "merged_adapters", "disable_adapters", "scaling"
 _MOVING_WEIGHTS = "group_offloading", "layerwise_casting"  # hooks that change no result
@@ -84,24 +87,39 @@ def _checksum(weights: Iterable[Tensor]) -> int:
     return sum(int(each.view(_INTEGERS[each.itemsize]).sum()) for each in _joined(samples))
 
 
-def digest_of(model: nn.Module) -> str | None:
-    """Of a sample of every weight, and of the LoRAs' strengths. None if one is out of reach.
+def digest_of(model: nn.Module) -> Digest:
+    weights, state = [*model.parameters()], state_of(model)
+    adapters = repr([each for each in state.version if isinstance(each, str)])
+    parts = f"{len(weights)} {adapters}"
+    if not all(map(_is_readable, weights)) or not state.weights:
+        return Digest(parts)
+    return Digest(parts, digest_of_weights(weights, adapters), _of_middles(weights, adapters))
 
-    The sample is rounded to bfloat16, so that a model has one digest in it and in float32.
-    """
-    if not all(map(_is_readable, weights := list(model.parameters()))):
-        return None
-    adapters = [each for each in state_of(model).version if isinstance(each, str)]
-    return digest_of_weights(weights, repr(adapters))
+
+def _sha256(values: Tensor, about: str) -> str:
+    return hashlib.sha256(values.float().numpy().tobytes() + about.encode()).hexdigest()[:16]
 
 
 @torch.no_grad()
 def digest_of_weights(weights: Iterable[Tensor], about: str) -> str:
-    """Of a sample of each of the `weights`, and of a text `about` how they are used."""
+    """Of values from all over each of the `weights`, and of a text `about` how they are used.
+
+    They are rounded to bfloat16, so that a model has one digest in it and in float32.
+    """
+    counts = torch.arange(_SCATTERED, device="cpu")
+    scattered = counts**3 * 2_654_435_761 + counts  # these fall into no pattern of rows or columns
+    samples = (
+        (flat := w.flatten())[(scattered % len(flat)).to(w.device)] for w in weights if w.numel()
+    )
+    return _sha256(torch.cat([x.to("cpu", torch.bfloat16) for x in samples]), about)
+
+
+@torch.no_grad()
+def _of_middles(weights: Iterable[Tensor], about: str) -> str:
+    """The digest that older calibrations hold. It sees only the middle of each weight."""
     joined = _joined(w.flatten()[w.numel() // 2 :][:_SAMPLED] for w in weights)
-    # Sorted, since offloading decides which weights lie where.
     values = np.sort(torch.cat([x.to("cpu", torch.bfloat16) for x in joined]).float().numpy())
-    return hashlib.sha256(values.tobytes() + about.encode()).hexdigest()[:16]
+    return _sha256(torch.from_numpy(values), about)
 
 
 def replaces_attention(attention: nn.Module) -> bool:

@@ -18,8 +18,10 @@ def spec_for(name: str | None, image: bool = False) -> PipelineSpec:
     config = config if name is None else find_pipeline(name)[1]
     if (kind := config.get("_class_name")) not in SPECS:
         raise ValueError(
-            f"{name} is a {kind}; this command takes Foveate runs and {', '.join(SPECS)}. "
-            "docs/models.md says how to add a model"
+            f"{name} is a {kind}, and Foveate does not know how to encode clips for it or what "
+            f"its loss is; this command takes Foveate runs and {', '.join(SPECS)}. To train it "
+            "with sparse attention, call foveate.apply(transformer) in your own training loop, as "
+            "'In a training loop' in docs/library.md shows"
         )
     spec = SPECS[kind]
     if image and spec is WanSpec and config.get("expand_timesteps"):

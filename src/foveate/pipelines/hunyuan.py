@@ -7,6 +7,7 @@ from diffusers import AutoencoderKLHunyuanVideo
 from torch import Tensor
 
 from foveate.integrations.models import HUNYUAN
+from foveate.pipelines.damage import naming_damage
 from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors, Usual
 
 
@@ -25,7 +26,8 @@ class HunyuanSpec(PipelineSpec):
             from transformers import PreTrainedTokenizerFast
 
             # The class that the checkpoint names would rebuild it as an older Llama's.
-            saved = PreTrainedTokenizerFast.from_pretrained(str(self.name), subfolder="tokenizer")
+            with naming_damage(name := str(self.name)):
+                saved = PreTrainedTokenizerFast.from_pretrained(name, subfolder="tokenizer")
             given = {"tokenizer": saved, **given}
         return super().load_pipeline(wanted, dtype, **given)
 

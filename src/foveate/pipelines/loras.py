@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -68,10 +68,7 @@ def _source(path: Path) -> tuple[Any, dict[str, Any]]:
         return path, {}
     if path.suffix != ".safetensors":
         raise ValueError(f"the LoRA {path} is not a .safetensors file; a pickle could run code")
-    try:
-        keys = safe_open(path, "pt").keys()
-    except SafetensorError as error:
-        raise ValueError(f"the LoRA {path} is damaged: {error}") from None
+    keys = safe_open(path, "pt").keys()
     if not (keys and all(re.fullmatch(r"blocks\..*\.default\.weight", key) for key in keys)):
         return path.parent, {"weight_name": path.name}
     # DiffSynth's has Wan's own names, with no prefix and with peft's name for an adapter.

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ModularPipeline
-from safetensors import SafetensorError
 from safetensors.torch import load_file
+
+from foveate.pipelines.damage import naming_damage
 
 _INDEXES = DiffusionPipeline.config_name, ModularPipeline.config_name
 
@@ -27,7 +28,10 @@ def find_pipeline(name: str) -> tuple[str, dict[str, Any]]:
             return name, kind.load_config(name)
         except OSError as error:
             failures.append(error)
-    raise OSError(f"cannot load {name}; check its name, your access and the network. {failures[0]}")
+    with naming_damage(name):
+        raise OSError(
+            f"cannot load {name}; check its name, your access and the network. {failures[0]}"
+        )
 
 
 def folder_with(name: str, part: str) -> Path:
@@ -40,9 +44,10 @@ def folder_with(name: str, part: str) -> Path:
 
 
 def load_model(kind: Any, name: str, part: str, dtype: torch.dtype) -> Any:
-    model, found = kind.from_pretrained(
-        folder_with(name, part), dtype=dtype, use_safetensors=True, output_loading_info=True
-    )
+    with naming_damage(folder := folder_with(name, part)):
+        model, found = kind.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
     if found["missing_keys"]:
         raise ValueError(f"the {part} of {name} lacks {sorted(found['missing_keys'])[0]}")
     return model
@@ -52,10 +57,8 @@ def mapped_model(kind: Any, name: str, part: str) -> Any:
     """In the precision of its files, which are then mapped into memory and not copied."""
     sizes: Counter[torch.dtype] = Counter()
     for file in folder_with(name, part).glob("*.safetensors"):
-        try:
+        with naming_damage(file):
             for x in load_file(file).values():
                 sizes[x.dtype] += x.numel()
-        except SafetensorError as error:
-            raise ValueError(f"{file} is damaged: {error}") from None
     usual = torch.float32, torch.bfloat16, torch.float16
     return load_model(kind, name, part, max(usual, key=sizes.__getitem__))

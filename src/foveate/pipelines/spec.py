@@ -10,14 +10,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import diffusers
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from foveate.devices import compute_dtype
 from foveate.integrations.models import KnownModel
 from foveate.integrations.spec import TIMESTEPS
+from foveate.pipelines.damage import naming_damage
 from foveate.pipelines.memory import tile_when_full
+from foveate.pipelines.schedulers import shift_of
+from foveate.pipelines.sizes import largest_sides
 from foveate.pipelines.sources import load_model
 
 PATCH = 2
@@ -162,9 +164,10 @@ class PipelineSpec(ABC):
         """With its scheduler, the `wanted` components and the `given` ones, and no others."""
         parts = inspect.signature(self.pipeline_class.__init__).parameters.keys() - _NO_PARTS
         given = dict.fromkeys(parts - set(wanted)) | given
-        return self.pipeline_class.from_pretrained(
-            self.name, **given, dtype=dtype, use_safetensors=True
-        )
+        with naming_damage(str(self.name)):
+            return self.pipeline_class.from_pretrained(
+                self.name, **given, dtype=dtype, use_safetensors=True
+            )
 
     def denoiser(self, transformers: Mapping[str, Any], dtype: torch.dtype) -> Any:
         """The pipeline around `transformers`, without the parts that encode and decode."""
@@ -183,12 +186,15 @@ class PipelineSpec(ABC):
 
     def noise_defaults(self) -> dict[str, float]:
         """The shift that the pipeline samples at."""
-        scheduler = FlowMatchEulerDiscreteScheduler.load_config(self.name, subfolder="scheduler")
-        return {"shift": scheduler.get("flow_shift", scheduler.get("shift", 1.0)), "spread": 1.0}
+        kind = getattr(diffusers, self.config["scheduler"][1])
+        scheduler = kind.from_pretrained(self.name, subfolder="scheduler")
+        return {"shift": shift_of(scheduler), "spread": 1.0}
 
     def training_defaults(self) -> dict[str, Any]:
         unit = PATCH * self.latent_space()[2]
         sizes = [[side // n // unit * unit for side in s] for s in self.SIZES for n in (1, 2, 4)]
+        most = largest_sides(self.transformer_config, self.latent_space()[2])
+        sizes = [size for size in sizes if size[0] <= most[0] and size[1] <= most[1]] or [[*most]]
         data = {"sizes": sizes, "frames": self.LENGTHS, "fps": self.usual().fps}
         return {**self.noise_defaults(), "checkpointing": True, "data": data}
 

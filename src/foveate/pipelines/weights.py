@@ -9,6 +9,7 @@ from diffusers import GGUFQuantizationConfig
 from torch import Tensor, nn
 
 from foveate.integrations.models import WAN
+from foveate.pipelines.damage import naming_damage
 from foveate.pipelines.spec import PipelineSpec
 
 
@@ -19,7 +20,8 @@ def from_file(kind: Any, path: Path, place: tuple[str, str], dtype: torch.dtype)
     options = {"config": place[0], "subfolder": place[1], "torch_dtype": dtype}
     if path.suffix == ".gguf":
         options["quantization_config"] = GGUFQuantizationConfig(compute_dtype=dtype)
-    model = kind.from_single_file(str(path), **options)
+    with naming_damage(path):
+        model = kind.from_single_file(str(path), **options)
     if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
         raise ValueError(f"{path} is not this model's transformer: it lacks {absent[0]}")
     return model

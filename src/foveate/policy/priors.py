@@ -12,6 +12,20 @@ from foveate.policy.shapes import Array
 _SAME_SIGMA = 0.02
 
 
+class Digest(NamedTuple):
+    """What tells one model's weights from another's.
+
+    Attributes:
+        parts: the count of its weights, and its LoRAs with their strengths.
+        values: a digest of their values. It is None if they are quantised, sharded or on a disk.
+        older: another one, which calibrations of earlier releases hold.
+    """
+
+    parts: str = ""
+    values: str | None = None
+    older: str | None = None
+
+
 class PriorStep(NamedTuple):
     """One step's measurements. The arrays are as in `LayerHistory`."""
 
@@ -45,11 +59,11 @@ class Prior:
         """The last step that was measured by this sigma."""
         return [self.steps[0], *(step for step in self.steps if step.sigma > sigma - 1e-3)][-1]
 
-    def doubt(self, weights: str | None, sigmas: Sequence[float]) -> str | None:
+    def doubt(self, digest: Digest, sigmas: Sequence[float]) -> str | None:
         """Why it may not hold for a model with this digest, which has these steps to go."""
-        if weights is None:
+        if digest.values is None:
             return "the weights cannot be compared"
-        if weights not in self.weights:
+        if not {digest.values, digest.older} & set(self.weights):
             return "the weights or LoRAs are others"
         own = np.array(self.sigmas[-len(sigmas) :])
         if len(own) != len(sigmas) or np.abs(own - sigmas).max() > _SAME_SIGMA:

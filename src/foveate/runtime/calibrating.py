@@ -57,7 +57,7 @@ class _Recorder:
     def __call__(self, step: MeasuredStep) -> None:
         self.sigmas, self.calls = max(self.sigmas, step.sigmas, key=len), step.calls
         if step.earlier_steps == 0:
-            self.weights.add(step.model.digest() or "")
+            self.weights.add(step.model.digest().values or "")
         if all(layer.probes_sparse for layer in step.ran.layers):
             measured = (getattr(step.history, name) for name in PriorStep._fields[1:])
             sigma = step.sigmas[0]

@@ -13,7 +13,7 @@ from foveate.policy.config import Config, allowed_error, is_dense
 from foveate.policy.importance import Importance
 from foveate.policy.layer_history import LayerHistory
 from foveate.policy.plans import StepPlan
-from foveate.policy.priors import Prior
+from foveate.policy.priors import Digest, Prior
 from foveate.policy.setup import Rules
 from foveate.policy.storage import ResidentBytes
 from foveate.predictors.learner import Learner
@@ -35,14 +35,14 @@ class ModelInfo:
 
     Attributes:
         unplanned: what to tell a user whose layer runs outside any pass.
-        digest: gives one of the weights for a calibration, or None if they cannot be read.
+        digest: gives one of the weights, for a calibration and for the ranks of a group.
         fingerprint: gives a value that changes when the weights do, however they are written.
         importance: gives that of its layers, if the host can read their weights.
     """
 
     shape: ModelShape
     unplanned: str
-    digest: Callable[[], str | None] = lambda: None
+    digest: Callable[[], Digest] = Digest
     fingerprint: Callable[[], Hashable] = lambda: None
     importance: Callable[[], Importance] | None = None
 
@@ -112,6 +112,7 @@ class AttachedModel:
         self.is_exact = is_dense(config) and not (config.reuse or group or variant.observer)
         self.passes, self.validating, self.training_passes = Passes(info.unplanned), False, 0
         self.layers: dict[int, Layer] = {}
+        self._digested: tuple[object, Digest] | None = None
 
     def check_prior(self, prior: Prior | None) -> None:
         shape = len(self.shape.names), self.shape.heads
@@ -128,6 +129,13 @@ class AttachedModel:
 
     def workload(self, call: ModelCall, config: Config) -> Workload:
         return Workload.of(call, self.shape, config, self.group)
+
+    def _digest(self, call: ModelCall) -> Digest:
+        """It is taken again when the weights change, but not after every step of training."""
+        weights = "in training" if call.trains else call.weights
+        if self._digested is None or self._digested[0] != weights:
+            self._digested = weights, self.info.digest()
+        return self._digested[1]
 
     def context_fields(
         self,
@@ -149,7 +157,7 @@ class AttachedModel:
             shared = dataclasses.replace(config, cluster=None)  # its path may differ by node
             steps, validating = int(self.learner.state["steps"]), self.validating
             job = f"{shared}, {work.dtype}, {validating=}, {call.trains=}, {halved=}, {steps=}"
-            self.group.check_job(job, call.inputs, device)
+            self.group.check_job(job, call.inputs, self._digest(call), device)
             division = self.group.divide(
                 work.shape, call.grid, plan, selectors, halved, call.trains, call.inputs, device
             )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foveate.data import runs
-from foveate.files import check_writable
+from foveate.files import prepare_output
 from foveate.generate import compare, gaze
 from foveate.generate.loading import load_sampler, loaded_subject
 from foveate.generate.requests import Request
@@ -28,7 +28,7 @@ def write_report(
         raise FileNotFoundError(f"{run} is not a run: it has no {runs.RECIPE}")
     results = None if compared is None else compare.load(compared)
     image = image if results is None else results["videos"][0].get("image")
-    check_writable(out.parent)
+    prepare_output(out)
     sampler = load_sampler(str(run), image=image is not None)
     if compared is None or results is None:
         prompts, compared = enumerate(sampler.prompts[:2]), run / runs.COMPARISON

@@ -169,7 +169,8 @@ def _check(job: Job) -> None:
         raise ValueError("distilling needs sparse attention, and no short steps, which are dense")
     Additions(scheduler=settings.sampling.scheduler, shift=settings.sampling.shift)
     spec = spec_for(job.pipeline)
-    latents = Builtin.latents if job.pipeline is None else Pretrained(job.pipeline).latents
+    encoder = None if job.pipeline is None else Pretrained(job.pipeline)
+    latents = (encoder or Builtin).latents
     plain = spec.boundary is None and not spec.NEEDS_IMAGE
     if settings.encoders is not None and not (plain and spec.MODEL is Builtin.spec.MODEL):
         raise ValueError("encoders must name a Wan text-to-video pipeline with one transformer")
@@ -179,7 +180,7 @@ def _check(job: Job) -> None:
         raise ValueError("log.sample_every must be 0 for a model with two transformers or an image")
     for frames in (*data.frames, settings.short.frames):
         for size in data.sizes:
-            latents.check(frames, *size)
+            (encoder.check_size if encoder else latents.check)(frames, *size)
     if latents.in_time > 1 and (data.clip_frames or 0) > min(data.frames):
         raise ValueError(
             "data.clip_frames needs the built-in codec: a VAE's latents cannot be cut at any frame"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from foveate.files import check_writable
+from foveate.files import prepare_output
 from foveate.integrations.apply import calibrated
 from foveate.integrations.comfyui import checking
 from foveate.integrations.comfyui.sampling import KEY, Accelerator
@@ -182,7 +182,7 @@ class FoveateCalibrate:
         root = folder_paths.get_folder_paths(KEY)[0]
         folder, stem, number, *_ = folder_paths.get_save_image_path(filename_prefix.strip(), root)
         file = Path(folder) / f"{stem}_{number:05}_.safetensors"
-        check_writable(file.parent)
+        prepare_output(file)
         wanted = _number_or_name(str(target).lower().strip().removesuffix("db"))
         found = checking.calibrate(checking.SamplerInputs(**inputs), wanted)
         found.save(file)

@@ -8,6 +8,7 @@ from torch import Tensor
 from foveate.integrations.changes import digest_of_weights
 from foveate.integrations.projections import read_importance
 from foveate.policy.importance import Importance
+from foveate.policy.priors import Digest
 from foveate.runtime.workload import ModelShape
 
 
@@ -41,10 +42,11 @@ def importance_of_patcher(patcher: Any, modules: Iterable[Any], shape: ModelShap
     return read_importance(modules, shape.heads, shape.head_dim, read)
 
 
-def digest_of_patcher(patcher: Any) -> str:
+def digest_of_patcher(patcher: Any) -> Digest:
     """Of the checkpoint's own weights, and of what other nodes add to them."""
     parts: list[Tensor | float] = []
     for name, _, original in _originals(patcher):
         parts += _parts([original, patcher.patches.get(name)])
     strengths = [part for part in parts if isinstance(part, float)]
-    return digest_of_weights((part for part in parts if isinstance(part, Tensor)), repr(strengths))
+    tensors = (part for part in parts if isinstance(part, Tensor))
+    return Digest(values=digest_of_weights(tensors, repr(strengths)))
