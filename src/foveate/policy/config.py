@@ -38,7 +38,7 @@ class Config:
         taper: in training, the steps over which each head's share of keys falls to its target.
         dispatch: "auto" runs dense wherever sparse is slower or errs too much. "sparse" and
             "dense" force it.
-        tolerance: the relative error that a video's final latents may have, or one of the presets
+        tolerance: the relative error to expect in a video's final latents, or one of the presets
             "careful", "balanced" and "fast". In training, that of a block's attention.
         reuse: use results of earlier denoising steps, to forecast whole steps and to complete
             sparse attention. By default it is on under `dispatch="auto"`, for long sequences and
