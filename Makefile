@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest-triton test-every-card test-nodes test-package lint
+.PHONY: demo test test-oldest-triton test-every-card test-nodes test-package test-sglang lint
 
 demo: $(VENV)/.installed
 	$(BIN)/foveate demo $(CLIPS) --out demo
@@ -29,6 +29,19 @@ test-nodes: $(VENV)/.installed-dev
 
 test-package: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m "" tests/test_package.py
+
+# SGLang binds every interface, so its tests run in a network namespace that has only loopback.
+test-sglang: $(VENV)/.installed-dev $(VENV)/sglang/.installed
+	FOVEATE_TEST_SGLANG=$(abspath $(VENV))/sglang unshare --map-root-user --net \
+	  sh -c 'ip link set lo up && $(BIN)/pytest -q tests/sglang'
+
+# SGLang's own requirements need a GPU. So do torchvision's two modules of registrations.
+$(VENV)/sglang/.installed: tests/sglang/requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -r tests/sglang/requirements.txt
+	$(@D)/bin/pip install --no-deps sglang==1.0.1 torchvision==0.28.0 -e .
+	sed -i '/^    _\(autograd\|meta\)_registrations,/d' $(@D)/lib/*/site-packages/torchvision/__init__.py
+	touch $@
 
 $(VENV)/oldest: $(VENV)/.installed-dev
 	$(BIN)/pip install --no-deps --upgrade --target $@ triton==3.6.0

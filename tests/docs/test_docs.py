@@ -33,7 +33,7 @@ def run_examples(page, folder):
     return names["handle"].report()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/generating.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/generating.md", "docs/serving.md"])
 def test_the_examples_generate_through_foveate(page, tmp_path):
     report = run_examples(page, tmp_path)
     assert report.request.computed_steps and report.dense_calls

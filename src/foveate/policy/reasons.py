@@ -77,6 +77,11 @@ class Reason(Enum):
         "the latents do not follow the model's predictions, as when a sampler or a callback adds "
         "noise at each step; choose a deterministic sampler, such as Euler",
     )
+    LATENTS_DIVIDED = (
+        "the latents are divided",
+        "each rank holds a part of the latents, so the ranks could not agree on a forecast; run "
+        "this model without sequence parallelism to get forecasts",
+    )
     MUTABLE_ARGUMENT = (
         "mutable argument",
         "the model is given an object that it may write to, such as a KV cache, or returns "

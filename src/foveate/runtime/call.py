@@ -33,6 +33,18 @@ class CallLabel(NamedTuple):
     branches: int | None = None
 
 
+class SplitGuidance(NamedTuple):
+    """For a host that runs each of two CFG branches on a rank of its own.
+
+    Attributes:
+        weight: of this rank's branch in the guided prediction.
+        total: adds the other rank's tensor to this one's, in place.
+    """
+
+    weight: float
+    total: Callable[[Tensor], None]
+
+
 @dataclass(frozen=True, eq=False)
 class ModelCall:
     """One call of a model.
@@ -56,6 +68,7 @@ class ModelCall:
         may_skip: hooks may leave layers out.
         dense_kernel: the name of the dense attention that the user chose, if it is known.
         scales: the weight of each CFG branch of the batch in the guided prediction, if known.
+        split_guidance: if the host itself has given the other CFG branch to another rank.
     """
 
     hidden_states: Tensor
@@ -77,6 +90,7 @@ class ModelCall:
     may_skip: bool = False
     dense_kernel: str = ""
     scales: tuple[float, ...] = ()
+    split_guidance: SplitGuidance | None = None
 
     @property
     def latents(self) -> list[Tensor]:

@@ -25,7 +25,7 @@ from foveate.runtime.predictions import Evaluation, PredictionKind, Predictions
 from foveate.runtime.report import LEFT_OUT
 from foveate.runtime.samples import sample_of
 from foveate.runtime.stats import RequestStats, StepStats, dense_time
-from foveate.runtime.trajectory import Trajectory
+from foveate.runtime.trajectory import PoolErrors, Trajectory
 from foveate.runtime.window import Branch, Moment, Window, size_of
 from foveate.runtime.workload import Workload
 
@@ -67,6 +67,8 @@ class RequestState:
         label: what the host has said of the calls that it is making now.
         now: the present step and evaluation, and `sigma` the latter's.
         last_timestep: the model's at the last call, for inferring steps.
+        pool_errors: for a host whose ranks each run a request on their share of attention. It is
+            called once in each computed prediction, so that all of them forecast the same steps.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class RequestState:
         self.host_says_steps, self.label = False, CallLabel()
         self.now, self.sigma = Moment(), 1.0
         self.last_timestep: float | None = None
+        self.pool_errors: PoolErrors | None = None
         self.window_names = itertools.count()
         self._step_sigmas: list[float] = []
         self._restarts, self._counted_step = 0, -1
@@ -248,7 +251,10 @@ class RequestState:
                     self._count_forecast(window, branch.workload)
         if not trajectory.windows:  # its cost is not known, and every prediction counts alike
             stats.time, stats.dense_time = stats.time + (returned is not None), stats.dense_time + 1
-        return trajectory.answer(trajectory.guided, returned, at, repeats)
+        answer = trajectory.answer(trajectory.guided, returned, at, repeats)
+        if self.pool_errors and trajectory.forecast.computes:
+            trajectory.pool_attention(self.pool_errors)
+        return answer
 
     def _begin_guided(
         self, models: Sequence[AttachedModel], config: Config, latents: Sequence[Tensor]

@@ -15,6 +15,7 @@ from foveate.ops.placement import Heads
 from foveate.policy.importance import Importance, mean_gains, split_gains
 from foveate.policy.layer_history import Measurements, relative
 from foveate.policy.shapes import Array
+from foveate.runtime.call import SplitGuidance
 
 _SKETCH = 509  # a prime, so that a channel with large errors is spread over all the sums
 
@@ -134,6 +135,12 @@ class Probes:
         if self._total is not None:
             self._total(self._all)
             self._total = None
+
+    def add_other_branch(self, split: SplitGuidance) -> None:
+        """From here on both ranks hold the guided error, as if it were that of one branch."""
+        self._figures[..., :_SKETCH] *= split.weight
+        self._figures[..., _SKETCH:] /= 2
+        split.total(self._all)
 
     def by_video(self) -> Tensor:
         """`[videos, layers, heads, branches, sketch + channel sums]`."""

@@ -152,6 +152,8 @@ class Runner:
         if context is not None:
             if isinstance(context, GenerationContext):
                 context.meter.probes.pool()
+                if call.split_guidance:
+                    context.meter.probes.add_other_branch(call.split_guidance)
             tree_map(context.keep_alive, output)
             self._note_absent_layers(context, record)
             self.model.stats.end_pass()

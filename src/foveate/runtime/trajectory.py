@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +21,17 @@ from foveate.runtime.predictions import Evaluation, Predictions
 from foveate.runtime.samples import common_part, mean_products
 from foveate.runtime.window import Window
 
+PoolErrors = Callable[[tuple[float, float]], tuple[float, float]]
+"""From this rank's predicted and measured error of attention, to those of all ranks."""
+
 _NUMBERS = itertools.count()
+
+
+class _Attention(NamedTuple):
+    """The weights of a step's CFG branches, and its predicted and measured error if it has any."""
+
+    guidance: Array
+    errors: tuple[float, float] | None
 
 
 class Trajectory:
@@ -51,6 +62,7 @@ class Trajectory:
         self.forecast: ForecastPlan
         self._motions = [Motion(each) for each in latents]
         self._followed_steps = 0
+        self._pooled: _Attention | None = None
 
     @property
     def is_smooth(self) -> bool:
@@ -105,16 +117,28 @@ class Trajectory:
         followed = all(each.follows for each in moving)
         self._followed_steps = self._followed_steps + 1 if followed else 0
 
+    def _measure_attention(self) -> _Attention:
+        guidances = [self._guidance(each) for each in self.windows]
+        errors = [x.finish_step(self.step, g) for x, g in zip(self.windows, guidances, strict=True)]
+        guidance = next(iter(guidances), sampler.unguided(1))
+        if not (measured := [each for each in errors if each is not None]):
+            return _Attention(guidance, None)
+        predicted, found = map(max, zip(*measured, strict=True))
+        return _Attention(guidance, (predicted, found))
+
+    def pool_attention(self, pool: PoolErrors) -> None:
+        """Measure the present step's attention now, and take the errors that the ranks agree on."""
+        own = self._measure_attention()
+        errors = pool(own.errors or (0.0, 0.0))
+        self._pooled = own._replace(errors=errors if any(errors) else own.errors)
+
     def finish_step(self) -> None:
         """Give the policy what the present step has measured, if it was computed."""
         if not self.forecast.computes:
             return
-        guidances = [self._guidance(each) for each in self.windows]
-        errors = [x.finish_step(self.step, g) for x, g in zip(self.windows, guidances, strict=True)]
-        measured = [each for each in errors if each is not None]
-        if measured or self.obstacle is None:
-            predicted, found = map(max, zip(*measured, strict=True)) if measured else (0.0, 0.0)
-            guidance = next(iter(guidances), sampler.unguided(1))
+        (guidance, errors), self._pooled = self._pooled or self._measure_attention(), None
+        if errors or self.obstacle is None:
+            predicted, found = errors or (0.0, 0.0)
             self.history = generation.learn(self.history, self._miss(), guidance, predicted, found)
             self.denoised = self._denoised()
 
