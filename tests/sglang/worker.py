@@ -246,7 +246,11 @@ def main(folder, results, rank, port, given):
     usp.current_platform = mock.Mock(wraps=usp.current_platform, is_cpu=lambda: False)
     costs.SHORTEST, cheap = 0, REFERENCE.costs(128)._replace(per_key=1)
     REFERENCE.costs = lambda _: cheap
-    exact = {"dit_precision": "fp32", "disable_autocast": True}
+    exact = {
+        "dit_precision": "fp32",
+        "text_encoder_precisions": ("fp32",),
+        "disable_autocast": True,
+    }
     splits_guidance = given.pop("splits_guidance", False)
     server_args = ServerArgs.from_kwargs(model_path=folder, **exact, **given)
     if splits_guidance:  # which SGLang's checks allow on GPUs only

@@ -1,4 +1,4 @@
-"""Times this card's kernels for the planner."""
+"""Times this GPU's kernels for the planner."""
 
 import functools
 from collections.abc import Callable

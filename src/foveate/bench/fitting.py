@@ -1,4 +1,4 @@
-"""Whether published models fit on common cards: random weights of their shapes, under a cap.
+"""Whether published models fit on common GPUs: random weights of their shapes, under a cap.
 
 Each goes the way of `foveate generate`. Random weights give the policy nothing to go by, so its
 plans are replaced by those that fill the cache and then use it.
@@ -65,11 +65,11 @@ MODELS = {
     "Wan 2.2 A14B": Published({}, {}, {"boundary_ratio": 0.875}, {"height": 720, "width": 1280}),
 }
 CASES = ("Wan 2.1 1.3B", 8), ("Wan 2.2 TI2V-5B", 24), ("Wan 2.2 A14B", 80), ("Wan 2.2 A14B", 24)
-"""A model, and a card's GiB."""
+"""A model, and a GPU's GiB."""
 
 
 def _random(build: Callable[[], nn.Module], dtype: torch.dtype) -> Any:
-    """A model on the host. Weights of one shape share their memory there, and not on the card."""
+    """A model on the host. Weights of one shape share their memory there, and not on the GPU."""
     with torch.device("meta"):
         model = build()
 

@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 
 
 WAN_1_3B = Shape(4, 12, 128, 8960, 512, 4096)
-"""Four of its thirty blocks, which fit on one card without checkpointing."""
+"""Four of its thirty blocks, which fit on one GPU without checkpointing."""
 
 SMALL = Shape(1, 2, 64, 256, 16, 64)
 

@@ -40,7 +40,7 @@ NAMES = (_BASE, "scratch-foveate", *(f"{arm}-{seed}" for arm in _ATTENTION for s
 
 
 class Scale(NamedTuple):
-    """Steps from scratch and from the dense model, noise levels, and steps of sampling."""
+    """Steps from scratch and from the dense model, sigmas, and steps of sampling."""
 
     scratch_steps: int | None = None
     steps: int = 500

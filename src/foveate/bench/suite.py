@@ -73,7 +73,7 @@ def run(
             results["cases"].append(_case(job, peers, _inputs(job, sampler, device)))
             write_json(out, *_FORMAT, results)
             advance()
-        # After the cases, since it takes far more memory, which a busy card may not have.
+        # After the cases, since it takes far more memory, which a busy GPU may not have.
         if step is not None:
             from foveate.bench.step import SMALL, WAN_1_3B, run_step
 

@@ -41,7 +41,7 @@ def bench(
     ] = False,
     fit: Annotated[
         bool,
-        Option("--fit", help="Run models of published shapes in smaller cards' memory instead."),
+        Option("--fit", help="Run models of published shapes in smaller GPUs' memory instead."),
     ] = False,
     grid: Annotated[
         list[str] | None, Option(help="TxHxW in tokens; may be repeated. 21x45x80 on a GPU.")

@@ -146,7 +146,7 @@ LOADING = {
     "compile": Annotated[bool | None, _model("Compile the blocks first.", "--compile")],
     "offload": Annotated[
         str | None,
-        _model("Keep weights in host memory: none, model or group. By default, as the card needs."),
+        _model("Keep weights in host memory: none, model or group. By default, as the GPU needs."),
     ],
     "pipeline": Annotated[
         str | None, _model("A class of diffusers for these weights, like LTXImageToVideoPipeline.")

@@ -72,7 +72,7 @@ class Encoder(ABC):
         return self.spec.conditions(self, video)
 
     def rest(self) -> None:  # noqa: B027
-        """Leave the card to the transformer."""
+        """Leave the GPU to the transformer."""
 
     def release(self) -> None:  # noqa: B027
         """Give back the memory of any weights. They load again when needed."""

@@ -21,7 +21,7 @@ from foveate.policy.layouts import Choice
 class Division:
     """This rank is in `teams[team]`. `widest` is the most tokens that a rank of any team holds.
 
-    `int8_layers` says for each layer whether it sends eight bits to other nodes.
+    `int8_layers` says for each layer whether it sends INT8 to other nodes.
     """
 
     everyone: Transport

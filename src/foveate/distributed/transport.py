@@ -52,7 +52,7 @@ class Pending:
 class Transport:
     """`members` and `own` are ranks of `group`, counted from its rank `first`.
 
-    `sent` counts bytes by their receiver. With `int8_members`, floats go in eight bits.
+    `sent` counts bytes by their receiver. With `int8_members`, floats go in INT8.
     """
 
     group: dist.ProcessGroup

@@ -73,7 +73,7 @@ class Sampler:
         return request_for(self.encoder, self.recipe, **given)
 
     def prepare(self, request: Request) -> None:
-        """Encode its prompts, which are kept, and move the encoders off the card."""
+        """Encode its prompts, which are kept, and move the encoders off the GPU."""
         for caption in (request.prompt, request.negative_prompt):
             self.embed(caption)
         self.encoder.rest()

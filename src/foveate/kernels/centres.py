@@ -16,7 +16,7 @@ _LABELS = tl.constexpr(16)  # the smallest side that a product may have
 
 @triton.jit
 def _weighted_sums(q: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    """`q.T @ weights`. Triton 3.8 stores `q.T` beside q, and small cards lack room for two wide."""
+    """`q.T @ weights`. Triton 3.8 stores `q.T` beside q, and small GPUs lack room for two wide."""
     if q.shape[1] > 128:
         return tl.dot(weights.T, q).T
     else:

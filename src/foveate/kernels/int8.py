@@ -1,4 +1,4 @@
-"""Keys in eight bits. The forward kernels round their queries themselves, a row at a time.
+"""Keys in INT8. The forward kernels round their queries themselves, a row at a time.
 
 Softmax ignores a vector that all keys have in common. So each channel is centred on its range, and
 a head's widest range then sets one step for all of its keys.

@@ -1,4 +1,4 @@
-"""Sparse attention in Triton, for any card from Ampere on.
+"""Sparse attention in Triton, for any GPU from Ampere on.
 
 A program takes items from the schedule until none is left. For each, it writes the rows of the
 selected keys to a list of its own, and then gathers them a tile at a time.
@@ -40,7 +40,7 @@ class _Tiles(NamedTuple):
     stages: int
 
 
-# By padded head size, for cards with at least 227, 163 and 99 KiB of shared memory.
+# By padded head size, for GPUs with at least 227, 163 and 99 KiB of shared memory.
 _FORWARD = {
     64: (_Tiles(128, 128, 8, 3), _Tiles(128, 64, 4, 3), _Tiles(128, 64, 4, 3)),
     128: (_Tiles(128, 128, 8, 3), _Tiles(128, 64, 8, 3), _Tiles(128, 32, 8, 3)),

@@ -46,7 +46,7 @@ def attention(
         text_first: the text comes before the video, not after it.
         text_mask: bool `[batch, text_tokens]`, false for text keys that are padding.
         backend: "auto", "reference", "triton" or "hopper".
-        int8: multiply q and k in eight bits, which is faster and adds an error of about 1%. It has
+        int8: multiply q and k in INT8, which is faster and adds an error of about 1%. It has
             no backward pass.
 
     Returns:

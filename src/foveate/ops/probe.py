@@ -25,7 +25,7 @@ def try_selections(
     """`[1 + selections, batch, rows, heads, d]`: the exact output, then each selection's error.
 
     `selections` is `[batch, heads, selections, groups, words]`. Rows of padding are zero. With
-    `int8`, what eight bits change in each selection's output follows.
+    `int8`, what INT8 changes in each selection's output follows.
     """
     q, k, v, layout, selector, _ = view
     rows = rows.flatten()

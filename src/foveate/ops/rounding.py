@@ -1,4 +1,4 @@
-"""Tensors in eight bits, for caches and for transfers between nodes."""
+"""Tensors in INT8, for caches and for transfers between nodes."""
 
 import torch
 from torch import Tensor

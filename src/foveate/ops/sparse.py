@@ -48,7 +48,7 @@ def attend_in_int8(
     tail: bool,
     backend: AttentionBackend,
 ) -> Tensor:
-    """The output of `attend`, with q and k rounded to eight bits. It has no gradient."""
+    """The output of `attend`, with q and k rounded to INT8. It has no gradient."""
     run: Any = forward_op if is_traced(q) else attend_forward
     return run(q, k, v, selection, *layout, tail, backend.name, True)[0]
 

@@ -38,7 +38,7 @@ class HunyuanSpec(PipelineSpec):
 
     def load_vae(self) -> Any:
         vae = super().load_vae()
-        vae.enable_tiling()  # 720p does not fit any card whole
+        vae.enable_tiling()  # 720p does not fit any GPU whole
         return vae
 
     def embed(self, pipeline: Any, caption: str) -> Tensors:

@@ -1,4 +1,4 @@
-"""Fits a pipeline on a card, by diffusers' offloading and its VAEs' tiles."""
+"""Fits a pipeline on a GPU, by diffusers' offloading and its VAEs' tiles."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -12,7 +12,7 @@ from foveate.devices import capacity
 from foveate.progress import say
 
 OFFLOADS = "auto", "none", "model", "group"
-_FOR_WEIGHTS = 0.6  # of the card; the rest is for activations and the attention cache
+_FOR_WEIGHTS = 0.6  # of the GPU; the rest is for activations and the attention cache
 _FOR_ENCODING = 0.85  # an encoder of text or images has hardly any activations
 
 
@@ -26,7 +26,7 @@ def sizes_of(pipeline: Any) -> list[int]:
 
 
 def needed_offload(sizes: Collection[int], memory: float | None) -> str:
-    """The fastest way to run models of these `sizes` on a card with `memory`."""
+    """The fastest way to run models of these `sizes` on a GPU with `memory`."""
     if memory is None or sum(sizes) <= _FOR_WEIGHTS * memory:
         return "none"
     return "model" if max(sizes) <= _FOR_WEIGHTS * memory else "group"
@@ -39,7 +39,7 @@ def place(pipeline: Any, device: torch.device, offload: str) -> None:
         offload = needed_offload(sizes_of(pipeline), capacity(device)[1])
         offload = "group" if offload == "model" and not by_model else offload
         if offload != "none":
-            say(f"The weights would crowd the card, so this runs with --offload {offload}")
+            say(f"The weights leave too little GPU memory, so this runs with --offload {offload}")
     if offload == "none":
         pipeline.to(device)
     elif offload == "group":
@@ -75,7 +75,7 @@ def move_encoders(pipeline: Any, device: torch.device) -> None:
 
 
 def tile_when_full(vae: Any) -> Any:
-    """Make `vae` go on in tiles once a video has not fitted on the card whole."""
+    """Make `vae` go on in tiles once a video has not fitted on the GPU whole."""
 
     def retrying(stock: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(stock)
@@ -86,7 +86,7 @@ def tile_when_full(vae: Any) -> Any:
                 if getattr(vae, "use_tiling", True):
                     raise
             # Outside the handler, whose traceback holds the memory.
-            say("The video does not fit on the card whole, so the VAE works in tiles")
+            say("The video does not fit on the GPU whole, so the VAE works in tiles")
             vae.enable_tiling()
             return stock(*args, **kwargs)
 

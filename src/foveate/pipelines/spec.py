@@ -107,7 +107,7 @@ class PipelineSpec(ABC):
     def __init__(self, name: str | None, config: Mapping[str, Any]) -> None:
         self.name, self.config = name, config
         self.boundary: float | None = config.get("boundary_ratio")
-        """The noise level below which a second transformer takes over."""
+        """The sigma below which a second transformer takes over."""
 
     @property
     def pipeline_class(self) -> Any:

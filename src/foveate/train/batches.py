@@ -25,7 +25,7 @@ Cursors = dict[str, int]
 
 
 class Window(NamedTuple):
-    """`normal` is a draw of the standard normal, from which the noise level follows."""
+    """`normal` is a draw of the standard normal, from which the sigma follows."""
 
     latents: Tensor
     text: Tensor

@@ -32,7 +32,7 @@ def held_out_batches(
 ) -> Iterator[tuple[Batch, bool]]:
     """This rank's batches, and whether each counts: ranks must take equally many.
 
-    Every window meets `levels` noise levels across training's. The noise is the same in every run.
+    Every window meets `levels` sigmas across training's. The noise is the same in every run.
     """
     count, (replica, replicas) = len(items) * levels, settings.replica()
     for number in range(replica, math.ceil(count / replicas) * replicas, replicas):
