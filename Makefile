@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest-triton test-every-card test-nodes test-package test-sglang lint
+.PHONY: demo test test-oldest-triton test-every-card test-slow test-nodes test-package test-sglang lint
 
 demo: $(VENV)/.installed
 	$(BIN)/foveate demo $(CLIPS) --out demo
@@ -23,6 +23,9 @@ test-oldest-triton: $(VENV)/oldest
 test-every-card: $(VENV)/oldest
 	$(COMPILING) -k triton -m ""
 	$(OLDEST) $(COMPILING) -k triton -m ""
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m exhaustive tests/runtime tests/distributed/test_group.py
 
 test-nodes: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m "" tests/distributed/test_nodes.py

@@ -218,7 +218,7 @@ def run_all(*checks):
                 across.between_nodes,
             ],
         ),
-        (8, [models, across.frozen]),
+        pytest.param(8, [models, across.frozen], marks=pytest.mark.exhaustive),
     ],
 )
 def test_ranks_match_one_process(count, checks):

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 # Each takes half a minute, so the usual run has every card and every head size, but not every pair.
-USUAL = {(90, 128), (80, 64), (89, 256), (100, 128), (120, 64)}
+# One GPU for each size of shared memory, and one head size for each GPU.
+USUAL = {(90, 128), (80, 64), (89, 256)}
 
 
 @pytest.mark.parametrize(

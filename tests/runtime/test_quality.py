@@ -69,7 +69,10 @@ def check(outcome, least_psnr, least_speedup):
     assert 1 / 2 < outcome.report.error / outcome.error < 2, "the estimate is far off"
 
 
-@pytest.mark.parametrize(("steps", "least_psnr", "least_speedup"), [(4, 32, 1.1), (20, 31, 1.6)])
+@pytest.mark.parametrize(
+    ("steps", "least_psnr", "least_speedup"),
+    [(4, 32, 1.1), pytest.param(20, 31, 1.6, marks=pytest.mark.exhaustive), (10, 31, 1.3)],
+)
 def test_the_default_is_close_to_dense_and_says_how_close(
     generate, steps, least_psnr, least_speedup
 ):
@@ -82,6 +85,7 @@ def test_the_check_fails_if_attentions_error_is_priced_27_times_too_low(generate
         check(generate(4), 32, 1.1)
 
 
+@pytest.mark.exhaustive
 def test_a_calibration_predicts_the_error_and_the_psnr_of_another_prompt(generate):
     outcome = generate(4, target=30)
     assert 1 / 1.3 < outcome.report.error / outcome.error < 1.3

@@ -65,7 +65,7 @@ class Encoder(ABC):
         """Raise unless the model can take a video of this size."""
         self.latents.check(frames, height, width)
         if self.spec.name is not None:
-            check_sides(self.spec.transformer_config, self.latents.in_space, height, width)
+            check_sides(self.spec.largest_sides(), height, width)
 
     @torch.no_grad()
     def conditions(self, video: Tensor) -> Tensors:

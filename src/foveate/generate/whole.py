@@ -19,7 +19,7 @@ from foveate.generate.requests import check_numbers, read_frame
 from foveate.integrations.models import KNOWN, REFUSED
 from foveate.pipelines import memory, weights
 from foveate.pipelines.damage import naming_damage
-from foveate.pipelines.sizes import check_sides
+from foveate.pipelines.sizes import check_sides, largest_sides
 from foveate.pipelines.spec import SLOTS
 from foveate.progress import say
 
@@ -117,7 +117,8 @@ class WholePipeline:
             pipeline = self._components(given, options)
         if in_space := getattr(pipeline, "vae_scale_factor_spatial", None):
             config = getattr(pipeline, next(iter(self.models))).config
-            check_sides(config, in_space, video.get("height", 1), video.get("width", 1))
+            most = largest_sides(config, in_space)
+            check_sides(most, video.get("height", 1), video.get("width", 1))
         if self._has_guider and "guidance" in video:
             pipeline.guider = pipeline.guider.new(guidance_scale=video["guidance"])
         if any("audio" in name for name in pipeline.components):

@@ -11,6 +11,7 @@ from torch.nn.functional import mse_loss
 
 from foveate.integrations.models import COGVIDEOX
 from foveate.integrations.spec import TIMESTEPS
+from foveate.pipelines.sizes import largest_sides
 from foveate.pipelines.spec import Example, PipelineSpec, Sampling, Tensors, Usual
 
 
@@ -40,6 +41,9 @@ class CogVideoXSpec(PipelineSpec):
         return Usual(
             (config["sample_frames"], min(sides[0], 768), min(sides[1], 1360)), 16, 50, 6.0
         )
+
+    def largest_sides(self) -> tuple[int, int]:
+        return largest_sides(self.transformer_config, self.latent_space()[2])
 
     def dtype(self, device: torch.device) -> torch.dtype:
         """The 2B model, which has no rotary positions, was trained in float16."""

@@ -15,8 +15,7 @@ def largest_sides(config: Mapping[str, Any], in_space: int) -> tuple[int, int]:
     return side, side
 
 
-def check_sides(config: Mapping[str, Any], in_space: int, height: int, width: int) -> None:
-    most = largest_sides(config, in_space)
+def check_sides(most: tuple[int, int], height: int, width: int) -> None:
     if height > most[0] or width > most[1]:
         raise ValueError(
             f"this model has positions up to a height of {most[0]} and a width of {most[1]}, so it "

@@ -131,6 +131,10 @@ class PipelineSpec(ABC):
     def latent_space(self) -> tuple[int, int, int]:
         """Channels, and the compression in time and in space."""
 
+    def largest_sides(self) -> tuple[int, int]:
+        """The height and the width in pixels that its positions cover."""
+        return largest_sides({}, self.latent_space()[2])
+
     def lora_targets(self) -> tuple[str, ...]:
         return "to_q", "to_k", "to_v", "to_out.0"
 
@@ -193,7 +197,7 @@ class PipelineSpec(ABC):
     def training_defaults(self) -> dict[str, Any]:
         unit = PATCH * self.latent_space()[2]
         sizes = [[side // n // unit * unit for side in s] for s in self.SIZES for n in (1, 2, 4)]
-        most = largest_sides(self.transformer_config, self.latent_space()[2])
+        most = self.largest_sides()
         sizes = [size for size in sizes if size[0] <= most[0] and size[1] <= most[1]] or [[*most]]
         data = {"sizes": sizes, "frames": self.LENGTHS, "fps": self.usual().fps}
         return {**self.noise_defaults(), "checkpointing": True, "data": data}

@@ -211,7 +211,7 @@ def _cheapest_plans(setup: Setup, history: LayerHistory, outlook: Outlook) -> li
     # With no time for every probe, layers probe in turn for as long as the results are promising.
     probes_in_turn = setup.may_decide_in_layer and may_probe and not has_time
     # Between nodes, a probe sends several times the bytes of the attention itself.
-    may_probe_again = has_time and not setup.far_cost
+    may_probe_again = has_time and not (setup.exchange_cost or setup.storage.far)
 
     plans = []
     for layer, choice in enumerate(choices.tolist()):

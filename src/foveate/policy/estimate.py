@@ -28,8 +28,9 @@ class Spent(NamedTuple):
             self.forecasts + of_forecasts**2, self.attention + of_attention**fitted.STEP_POWER
         )
 
-    def square(self, forecast_gain: float = 1.0) -> float:
-        return forecast_gain**2 * self.forecasts + self.attention ** (2 / fitted.STEP_POWER)
+    def square(self, gain: float = 1.0) -> float:
+        """`gain` is that of the forecasts."""
+        return gain**2 * self.forecasts + self.attention ** (2 / fitted.STEP_POWER)
 
 
 class Accuracy(NamedTuple):
@@ -75,15 +76,20 @@ def step_weight(sigma: float, span: float, repairs: bool) -> float:
     return gain * -math.expm1(-span) * later_growth**fitted.STEP_GROWTH
 
 
-def sensitivity_of(roughness: Sequence[tuple[float, float]], tokens: int | None) -> float:
+def sensitivity_of(roughness: Sequence[tuple[float, float]]) -> float:
     """From the sigmas at which the `roughness` was measured, each with its value without CFG."""
     useful = sorted(each for each in roughness if each[0] >= _LAST_USEFUL_SIGMA)
     if not useful:
         return fitted.UNMEASURED_SENSITIVITY
     sigmas, values = np.array(useful).T
     found = np.interp(fitted.ROUGHNESS_SIGMA, sigmas, values) / fitted.USUAL_ROUGHNESS
+    return float(np.clip(found, fitted.LEAST_SENSITIVITY, fitted.MOST_SENSITIVITY))
+
+
+def forecast_gain(tokens: int | None) -> float:
+    """The forecasts' error in a video of so many `tokens`, over the one that plans assume."""
     by_size = min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1.0
-    return by_size * float(np.clip(found, fitted.LEAST_SENSITIVITY, fitted.MOST_SENSITIVITY))
+    return fitted.FORECAST_GAIN * by_size
 
 
 class Estimate(NamedTuple):

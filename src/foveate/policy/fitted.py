@@ -80,6 +80,6 @@ GUIDED_ROUGHNESS = 0.6
 LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.6, 1.25, 2.5
 """The test beds have 0.6 to 1.5. Where none is measured, the rough bed's stands in."""
 
-FITTED_TOKENS, SIZE_POWER = 32_760, 0.3
-"""A smaller video errs less at the same roughness, by this power of its size. It was fitted on the
-rough bed at 1,600 tokens and 12 steps."""
+FITTED_TOKENS, SIZE_POWER = 32_760, 0.35
+"""The same misses of forecasts do less to a smaller video, by this power of its size. It was fitted
+on the rough bed at 1,600 tokens and 12 steps."""

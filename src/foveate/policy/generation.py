@@ -18,7 +18,14 @@ import numpy as np
 
 from foveate.policy import attention, fitted, training
 from foveate.policy.config import Config, error_budget
-from foveate.policy.estimate import Accuracy, Spent, Stage, sensitivity_of, step_weight
+from foveate.policy.estimate import (
+    Accuracy,
+    Spent,
+    Stage,
+    forecast_gain,
+    sensitivity_of,
+    step_weight,
+)
 from foveate.policy.forecasts import OUTPUTS, Forecasts
 from foveate.policy.layer_history import LayerHistory
 from foveate.policy.plans import StepPlan
@@ -268,10 +275,10 @@ def learn(
 
 def stage_of(history: History, tokens: int | None, size: float, accuracy: Accuracy | None) -> Stage:
     """The errors if a video of so many `tokens` were to end here. The rest is as in `Stage`."""
-    sensitivity = accuracy.sensitivity if accuracy else sensitivity_of(history.roughness, tokens)
+    sensitivity = accuracy.sensitivity if accuracy else sensitivity_of(history.roughness)
     predicted, measured = (
         sensitivity**2
-        * each.plus(history.forecasts.unchecked_error(), 0).square(fitted.FORECAST_GAIN)
+        * each.plus(history.forecasts.unchecked_error(), 0).square(forecast_gain(tokens))
         for each in (history.predicted, history.spent)
     )
     return Stage(predicted, measured, size, accuracy)
