@@ -19,6 +19,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or else Triton reports its objects as leaked
+
+
 def pytest_runtest_setup(item):
     needs_hopper = item.get_closest_marker("hopper")
     if (needs_hopper or item.get_closest_marker("gpu")) and not torch.cuda.is_available():

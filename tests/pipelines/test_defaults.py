@@ -39,7 +39,11 @@ def first_blocks(report):
     return by_transformer.values()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16],
+    ids=["float32", "bfloat16"],
+)
 @pytest.mark.parametrize("name", catalogue.ENTRIES)
 def test_steps_are_forecast_and_the_report_counts_the_calls_that_ran(name, dtype, short_is_long):
     pipe, generate = catalogue.build(name, dtype)

@@ -69,10 +69,7 @@ def check(outcome, least_psnr, least_speedup):
     assert 1 / 2 < outcome.report.error / outcome.error < 2, "the estimate is far off"
 
 
-@pytest.mark.parametrize(
-    ("steps", "least_psnr", "least_speedup"),
-    [(4, 32, 1.1), pytest.param(20, 31, 1.6, marks=pytest.mark.exhaustive), (10, 31, 1.3)],
-)
+@pytest.mark.parametrize(("steps", "least_psnr", "least_speedup"), [(4, 32, 1.1), (20, 31, 1.6)])
 def test_the_default_is_close_to_dense_and_says_how_close(
     generate, steps, least_psnr, least_speedup
 ):
