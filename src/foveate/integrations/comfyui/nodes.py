@@ -26,11 +26,8 @@ def _files() -> list[str]:
     """Those in `models/foveate`, and in any folders that the user has added under that name."""
     import folder_paths
 
-    folders, suffixes = folder_paths.folder_names_and_paths.setdefault(KEY, ([], set()))
-    suffixes.add(".safetensors")
-    if not folders:
-        folders.append(str(Path(folder_paths.models_dir) / KEY))
-    return folder_paths.get_filename_list(KEY)
+    folder_paths.add_model_folder_path(KEY, str(Path(folder_paths.models_dir) / KEY))
+    return [name for name in folder_paths.get_filename_list(KEY) if name.endswith(".safetensors")]
 
 
 def _chosen_file(kind: str, name: str) -> Path | None:
