@@ -1,7 +1,7 @@
 """`foveate.apply`: finds the models in what it is given, and connects them to the runtime."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import nn
 
+from foveate.integrations.residency import resident_bytes_of
 from foveate.integrations.spec import ModelSpec
 from foveate.integrations.video_attention import VideoAttention
 from foveate.policy.config import Config, changed
-from foveate.policy.storage import ResidentBytes
 from foveate.runtime.calibration import Calibration, with_calibration
 from foveate.runtime.handle import Handle
 from foveate.runtime.model import ModelInfo, Variant
@@ -100,11 +100,7 @@ def attach(
     modules = WeakSet(each.module for each in found.values())
     parts = () if isinstance(model, nn.Module) else vars(model).values()
     others = WeakSet(x for x in parts if isinstance(x, nn.Module) and _unwrapped(x) not in modules)
-    largest = max(sum(w.numel() * w.itemsize for w in each.parameters()) for each in modules)
-
-    def resident() -> ResidentBytes:
-        """Of several offloaded transformers, only one is on the GPU at a time."""
-        return ResidentBytes(max(largest, _on_gpu(modules)), _on_gpu(others))
+    resident = resident_bytes_of(modules, others)
 
     def make_group() -> "Group | None":
         if group is None:
@@ -131,10 +127,6 @@ def attach(
         attachments.enter_context(each.attached(runners[prefix]))
         _HANDLES[getattr(each, "attention", each.module)] = ref(handle)
     return handle
-
-
-def _on_gpu(models: Iterable[nn.Module]) -> int:
-    return sum(w.numel() * w.itemsize for each in models for w in each.parameters() if w.is_cuda)
 
 
 def transformers_of(model: object) -> dict[str, nn.Module]:

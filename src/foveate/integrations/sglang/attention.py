@@ -87,9 +87,11 @@ class _PackedAttention(_Attention):
             if not self._takes(q, k):
                 return own(q, k, v, **options)
             bounds = {name: options[name][:2] for name in ("cu_seqlens", "cu_seqlens_host")}
-            self._users_call = lambda *inputs: own(*(x[0] for x in inputs), **options | bounds)[
-                None
-            ]
+
+            def without_padding(*inputs: Tensor) -> Tensor:
+                return own(*(x[0] for x in inputs), **options | bounds)[None]
+
+            self._users_call = without_padding
             used = bounds["cu_seqlens_host"][1]
             out = self.layer(q[None, :used], k[None, :used], v[None, :used], None)[0]
             return pad(out, (0, 0, 0, 0, 0, len(q) - used))
@@ -98,7 +100,7 @@ class _PackedAttention(_Attention):
 
 
 class Family(NamedTuple):
-    """`blocks` is a model's attribute, and `attention` the path to the video's in one of them."""
+    """`blocks` names a model's list of blocks, and `attention` the self-attention in each."""
 
     blocks: str
     attention: str
@@ -156,7 +158,7 @@ class Attentions:
         from sglang.multimodal_gen import envs
 
         with ExitStack() as undo:
-            # That exchange would hand over a few heads at a time.
+            # SGLang's pipelined exchange would call attention for a few heads at a time.
             undo.enter_context(replaced(envs, "SGLANG_DIFFUSION_ULYSSES_PIPELINE_GROUPS", 0))
             for attention in self._all:
                 attention.install(undo)

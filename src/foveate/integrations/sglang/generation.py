@@ -3,19 +3,19 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
 from foveate.integrations.inference import plan_call
+from foveate.integrations.residency import resident_bytes_of
 from foveate.integrations.sglang.attention import FAMILIES, Attentions
 from foveate.integrations.sglang.options import reports_of
 from foveate.integrations.sglang.ranks import Ranks
 from foveate.policy import training
 from foveate.policy.config import Config
 from foveate.policy.reasons import Reason
-from foveate.policy.storage import ResidentBytes
 from foveate.runtime.call import CallLabel, ModelCall
 from foveate.runtime.generation import current_request
 from foveate.runtime.handle import Handle
@@ -67,7 +67,16 @@ class Loop(NamedTuple):
 def model_call(latents: Tensor, grid: Sequence[int], **fields: Any) -> ModelCall:
     """Prompts and weights do not change within a loop, and its steps are never inferred."""
     frames, rows, columns = grid
-    return ModelCall(latents, (frames, rows, columns), float, None, tuple, {}, False, **fields)
+    return ModelCall(
+        latents,
+        (frames, rows, columns),
+        read_timestep=lambda: 0.0,
+        conditions=None,
+        read_weights=lambda: (),
+        inputs={},
+        trains=False,
+        **fields,
+    )
 
 
 def add_report(batch: Any, text: str) -> None:
@@ -99,9 +108,10 @@ def _attention_obstacle(loop: Loop, ranks: Ranks) -> Reason | None:
     return loop.attention_obstacle or next(filter(None, by_model), None)
 
 
-def _bytes_of(modules: Iterable[object], on_gpu: bool) -> int:
-    weights = (w for each in modules if isinstance(each, nn.Module) for w in each.parameters())
-    return sum(w.numel() * w.itemsize for w in weights if w.is_cuda or not on_gpu)
+def _other_models(loop: Loop) -> list[nn.Module]:
+    """The pipeline's text encoders and VAEs."""
+    parts = loop.stage.pipeline().modules.values() if loop.stage.pipeline else ()
+    return [part for part in parts if isinstance(part, nn.Module) and part not in loop.models]
 
 
 class Generation:
@@ -112,6 +122,7 @@ class Generation:
         self._other_cache = _other_cache(loop)
         self._facts: dict[str, object] = {"other_cache": self._other_cache}
         self._runners: dict[str, Runner] = {}
+        self._dense_kernels: dict[nn.Module, str] = {}
         self._no_attention = _attention_obstacle(loop, self.ranks) or self._attach()
         self._attentions = {
             model: (runner, Attentions(model, runner.model))
@@ -124,10 +135,12 @@ class Generation:
         loop, infos = self._loop, {}
         for number, model in enumerate(loop.models):
             family = FAMILIES[type(model).__name__]
+            self._dense_kernels[model] = family.dense_kernel(model)
             shape = family.shape_of(model, self.ranks.sequence)
             names = [f"{number}.{name}" for name in shape.names]
             infos[f"{number}."] = ModelInfo(shape._replace(names=names), _UNPLANNED)
-        runners = make_runners(self._config, Variant(), infos, self._resident, self._stats)
+        resident = resident_bytes_of(loop.models, _other_models(loop))
+        runners = make_runners(self._config, Variant(), infos, resident, self._stats)
         call = self._described(loop.models[0], loop.first_call)
         work = runners["0."].model.workload(call, self._config)
         self._facts |= facts_of(self._config, call, work)
@@ -137,25 +150,16 @@ class Generation:
         self._runners = {} if obstacle else runners
         return obstacle
 
-    def _resident(self) -> ResidentBytes:
-        models, pipeline = self._loop.models, self._loop.stage.pipeline
-        parts = pipeline().modules.values() if pipeline else ()
-        largest = max(_bytes_of([model], on_gpu=False) for model in models)
-        others = _bytes_of((part for part in parts if part not in models), on_gpu=True)
-        return ResidentBytes(max(largest, _bytes_of(models, on_gpu=True)), others)
-
     def _described(self, model: nn.Module, call: ModelCall) -> ModelCall:
-        kernel = FAMILIES[type(model).__name__].dense_kernel(model)
+        kernel = self._dense_kernels[model]
         return dataclasses.replace(
             call, other_cache=self._other_cache, may_skip=True, dense_kernel=kernel
         )
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        loop, handle = (
-            self._loop,
-            Handle(self._config, self._runners, self._stats, contextlib.ExitStack()),
-        )
+        loop = self._loop
+        handle = Handle(self._config, self._runners, self._stats, contextlib.ExitStack())
         described: dict[str, Any] = {"guided": loop.guided, "stochastic": loop.stochastic}
         with handle.request(sigmas=loop.sigmas, sampler=loop.sampler, **described) as self.request:
             state = current_request()

@@ -31,7 +31,10 @@ class _Wan:
         divided = Reason.LATENTS_DIVIDED if getattr(batch, "did_sp_shard_latents", False) else None
         unknown_layout = divided or ranks.guidance > (2 if guided else 1)
         self.loop = Loop(
-            *(stage, batch, server_args, [*filter(None, [stage.transformer, stage.transformer_2])]),
+            stage,
+            batch,
+            server_args,
+            [*filter(None, [stage.transformer, stage.transformer_2])],
             self._call(context.latents),
             self._sigmas,
             type(context.scheduler).__name__,
@@ -49,10 +52,8 @@ class _Wan:
         predict_guided, predict = self._stage._predict_noise_with_cfg, self._stage._predict_noise
 
         def step(**given: Any) -> Tensor:
-            sigma, self._scale = (
-                self._sigmas[given["timestep_index"]],
-                float(given["current_guidance_scale"] or 1),
-            )
+            sigma = self._sigmas[given["timestep_index"]]
+            self._scale = float(given["current_guidance_scale"] or 1)
             conditions = id(given["current_model"]), self._scale
             return generation.request.step(
                 sigma, given["latents"], lambda *_: predict_guided(**given), conditions=conditions
@@ -70,7 +71,7 @@ class _Wan:
 
 
 class _Ltx2:
-    """One function does its guidance and its sampling, so the change that it makes is forecast."""
+    """LTX-2 guides and samples in one function, so the change of the latents is forecast."""
 
     def __init__(self, stage: Any, context: Any, batch: Any, server_args: Any) -> None:
         self._stage, self._context, ranks = stage, context, Ranks()
@@ -81,7 +82,10 @@ class _Ltx2:
         self._calls = itertools.count()
         guided = batch.do_classifier_free_guidance and context.stage != "stage2"
         self.loop = Loop(
-            *(stage, batch, server_args, [stage.transformer]),
+            stage,
+            batch,
+            server_args,
+            [stage.transformer],
             model_call(context.latents, self._grid, dtype=context.target_dtype),
             self._sigmas,
             stage.sampler_name,
@@ -96,7 +100,7 @@ class _Ltx2:
 
         def call_model(context: Any, step: Any, given: dict[str, Any]) -> Any:
             x, number = given["hidden_states"], next(self._calls)
-            # Skip-layer guidance and the modality's make calls that attend differently.
+            # Calls for skip-layer or modality guidance attend differently, so they share nothing.
             switches = [repr(given[name]) for name in given if "skip" in name or "perturb" in name]
             switches += [name for name in given if "disable" in name and given[name]]
             described = model_call(x, self._grid, switches=switches, video_start=0)
@@ -179,8 +183,15 @@ def around_h3_loop(run: Callable[..., Any], **given: Any) -> Any:
     sigmas, is_stochastic = given["sigmas_video"], given.get("renoise_generator") is not None
     model._resolve_attention_backend_once()
     loop = Loop(
-        *(stage, batch, stage.server_args, [model], describe(rows.x_buffer), sigmas),
-        *("MiniMax-H3's sampler", False, is_stochastic),
+        stage,
+        batch,
+        stage.server_args,
+        [model],
+        describe(rows.x_buffer),
+        sigmas,
+        "MiniMax-H3's sampler",
+        guided=False,
+        stochastic=is_stochastic,
     )
     generation = Generation(loop, config)
 
