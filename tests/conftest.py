@@ -66,10 +66,10 @@ def short_is_long(monkeypatch):
 @pytest.fixture
 def kernel_costs(monkeypatch):
     """A function that changes what the backends are said to cost, for the rest of a test."""
-    from foveate.ops.backends import HOPPER, REFERENCE, TRITON
+    from foveate.ops.backends import AUTO, BACKENDS
 
     def change(**figures):
-        for backend in (REFERENCE, TRITON, HOPPER):
+        for backend in set(BACKENDS.values()) - {AUTO}:
             changed = backend.costs(128)._replace(**figures)
             monkeypatch.setattr(backend, "costs", lambda _, changed=changed: changed)
 

@@ -10,6 +10,7 @@ from foveate.ops.order import layout_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 KERNELS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
+INT8_KERNELS = [*KERNELS, pytest.param("ampere", marks=pytest.mark.gpu)]
 # Triton's interpreter multiplies bfloat16 wrongly.
 HALVES = [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 cpu_sampling = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU samples in 16 bits")

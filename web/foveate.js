@@ -1,7 +1,7 @@
 // Shows the text that a Foveate node returns, in a box on that node.
 import { app } from "../../scripts/app.js";
 
-const NODES_WITH_TEXT = ["FoveateReport", "FoveateCompare", "FoveateCalibrate"];
+const NODES_WITH_TEXT = ["FoveateReport", "FoveateCompare", "FoveateCalibrate", "FoveateDoctor"];
 const LEAST_WIDTH = 520;
 const LEAST_HEIGHT = 140;
 

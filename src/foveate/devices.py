@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -76,14 +77,36 @@ def download(x: Tensor) -> Callable[[], Tensor]:
     return arrived
 
 
+class Architecture(Enum):
+    """What a GPU's fastest dense attention runs on. A CPU counts as `HOPPER`, as the costs do."""
+
+    HOPPER = "wgmma"
+    DATA_CENTRE_BLACKWELL = "tcgen05"
+    OTHER = "mma.sync, or AMD's matrix cores"
+
+
+def architecture_of(device: torch.device) -> Architecture:
+    if device.type != "cuda":
+        return Architecture.HOPPER
+    major = 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+    if major in (10, 11):
+        return Architecture.DATA_CENTRE_BLACKWELL
+    return Architecture.HOPPER if major == 9 else Architecture.OTHER
+
+
 def capacity(device: torch.device) -> tuple[float | None, float | None]:
     """A GPU's rough FLOP/s in dense attention, and the bytes that this process may use."""
     if device.type != "cuda":
         return None, None
     card = torch.cuda.get_device_properties(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device)
-    each = 4.3e12 if card.major in (9, 10) else 1.6e12
+    each = 1.6e12 if architecture_of(device) is Architecture.OTHER else 4.3e12
     return each * card.multi_processor_count, card.total_memory * allowed
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def device_name(device: torch.device) -> str:

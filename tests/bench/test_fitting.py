@@ -2,7 +2,7 @@ import diffusers
 import pytest
 import torch
 
-from foveate.bench import fitting
+from foveate.bench import consumer, decoding, fitting, requests
 
 TRANSFORMER = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 2, "ffn_dim": 16}
 TEXT = {"vocab_size": 384, "d_model": 4096, "d_ff": 8, "num_layers": 1, "num_heads": 1}
@@ -25,3 +25,35 @@ def test_a_small_model_fills_its_cache_and_reuses_it(fast_host):
     # The second branch at the anchors, and both branches after them.
     assert row["foveate"]["sparse_calls"] == 2 * 3
     assert [*row["foveate"]["step_seconds"]] == [*fitting.STEPS]
+
+
+def test_whole_requests_follow_their_forced_plans(short_is_long, kernel_costs):
+    kernel_costs(per_key=1)
+    vae, video = (
+        {"base_dim": 2, "num_res_blocks": 1},
+        {"num_frames": 9, "height": 128, "width": 192},
+    )
+    rows = requests.measure(fitting.Published(TRANSFORMER, vae, {}, video, TEXT), (4, 20), True)
+    for row in rows:
+        marks = (
+            "." if not keep else "A" if keep == 1 else "F" for keep in requests.PLANS[row.steps]
+        )
+        assert row.schedule == "".join(marks) and min(*row.foveate, *row.diffusers) > 0
+    assert rows[0].first.total > 0 and rows[1].first is None
+
+
+@pytest.mark.parametrize("version", [{}, fitting.VAE_5B | {"decoder_base_dim": 4}])
+def test_each_decoder_is_compared_with_the_one_in_float32(version):
+    config = version | {"base_dim": 4, "num_res_blocks": 1}
+    job = decoding.Job("AutoencoderKLWan", config, (config.get("z_dim", 16), 3, 2, 3))
+    exact, halved, ours = decoding.measure(job)
+    assert exact.error == 0 < ours.error <= halved.error < 0.02
+
+
+def test_the_consumer_benchmark_compares_at_equal_error_and_by_the_slope():
+    rows = [consumer.Row(consumer.OURS, 0.1, 0.1, 2), consumer.Row(consumer.OURS, 0.4, 0.025, 8)]
+    assert consumer.speed_over_sol(rows) is consumer.time_for_a_key(rows) is None
+    rows += [consumer.Row(consumer.SOL, 1, 0.06, 6), consumer.Row(consumer.SOL, 0, 0.05, 10)]
+    rows.append(consumer.Row(consumer.DENSE_INT8, 1.0, 0.01, 16))
+    assert consumer.speed_over_sol(rows) == pytest.approx(10 / 4)
+    assert consumer.time_for_a_key(rows) == pytest.approx(20 / 16)

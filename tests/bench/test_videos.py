@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import foveate
 from foveate import cli
-from foveate.bench import curves
+from foveate.bench import curves, other_attention
 from tests import processes, wans
 from tests.distributed.layouts import cluster_file
 
@@ -143,3 +143,29 @@ def test_bytes_between_nodes_are_counted_on_several_ranks(subject, tmp_path):
     ours, far_groups, unrounded, sea = curves.points(rows)
     assert ours.speed > 1.2 * unrounded.speed > 1.2 and min(far_groups.speed, sea.speed) > 1
     assert ours.psnr > 30 and "fewer bytes" in bench("--show", out, "--plot", tmp_path / "a.png")
+
+
+def test_other_kernels_serve_the_later_steps_alone_and_stacked_and_set_the_floor(
+    subject, tmp_path, short_is_long, monkeypatch
+):
+    calls, out = [], tmp_path / "videos.json"
+    monkeypatch.setattr(
+        other_attention, "sol", lambda tau, q, k, v, _: calls.append(tau) or v.clone()
+    )
+    bench(subject, "--out", out, "--only", "Sol 0.3 from 20%")
+    # Two blocks and two branches, in 3 steps of the warm-up and 11 of each video.
+    assert calls == [0.3] * 4 * (3 + 2 * 11)
+    others = "SeaCache and Sol 0.45*", "Another exact*", "Foveate fast"
+    shown = bench(subject, "--out", out, *(f"--only={each}" for each in others))
+    rows = {row["method"]: row for row in curves.load(out)["rows"]}
+    assert rows["SeaCache and Sol"]["blocks_run"] < rows["Sol"]["blocks_run"] and 1.3 in calls
+    assert 0 < rows["Another exact kernel"]["error"] < 1e-5 < rows["Sol"]["error"]
+    ratio = rows["Foveate"]["error"] / rows["Foveate"]["request"]["error"]
+    assert f"{ratio:.2f}" in shown.split("true error over its estimate")[1]
+
+
+def test_the_floor_is_taken_out_of_the_true_error_and_videos_near_it_are_left_out():
+    rows = [{"method": "Another exact kernel", "prompt": name, "error": 0.3} for name in "ab"]
+    for prompt, error in zip("abc", (0.5, 0.4, 0.9), strict=True):
+        rows.append({"method": "F", "prompt": prompt, "error": error, "request": {"error": 0.2}})
+    assert curves.estimate_ratios(rows, "F") == [pytest.approx(2)]

@@ -11,6 +11,7 @@ import foveate
 from foveate import Config
 from foveate.data import runs
 from foveate.generate.loading import load_sampler, load_subject
+from foveate.integrations.wan_decoder import WanDecoder
 from foveate.pipelines import memory, spec_for
 from foveate.pipelines.spec import Example
 from foveate.train.trainer import train
@@ -173,15 +174,20 @@ def test_a_text_encoder_with_no_room_comes_by_layers(pretrained, monkeypatch):
     assert sum(hasattr(layer, "_diffusers_hook") for layer in layers) > 4
 
 
-def test_a_video_that_does_not_fit_is_decoded_in_tiles(pretrained, capsys):
-    encoder, latents = load_sampler(str(pretrained)).encoder, torch.randn(16, 2, 4, 6)
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_video_that_does_not_fit_is_decoded_in_tiles(pretrained, capsys, fast, monkeypatch):
+    encoder = load_sampler(str(pretrained), fast_decode=fast).encoder
+    latents, chunk = torch.randn(16, 2, 4, 6), WanDecoder._chunk
     want = encoder.decode(latents)
 
     def refuse(*_):
         if not encoder.vae.use_tiling:
             raise torch.OutOfMemoryError
 
-    encoder.vae.decoder.register_forward_pre_hook(refuse)
+    if fast:
+        monkeypatch.setattr(WanDecoder, "_chunk", lambda *x: refuse() or chunk(*x))
+    else:
+        encoder.vae.decoder.register_forward_pre_hook(refuse)
     assert torch.equal(encoder.decode(latents), want) and "in tiles" in capsys.readouterr().err
 
 

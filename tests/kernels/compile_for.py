@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from foveate.kernels import attend, content, portable, repair, select
+from foveate.kernels import attend, content, int8, pool, portable, repair, select, vae
 from foveate.kernels.rows import Card
 from foveate.ops.order import layout_of
 
@@ -47,9 +47,14 @@ def main(capability, dims):
         selection = select.select(x, x, *layout[:2], sample, keep, 256, "triton")
         (order,) = content.order_by(x.new_zeros(1, 2, 256, 32), layout.keys, 256)
         content.arranged(x, x, order, layout.keys, 0)
+        if dim <= repair.LARGEST_FITTED:
+            repair.fit(x, x)
         repair.repair(x, torch.zeros(1, 2, dim, dim), torch.zeros(1, 2, 1, dim))
         call = attend.Call(x, x, x, selection, *layout[:2], x[:, :3, 0, 0].bool(), 253, True)
         attend.forward(call, "triton", int8=True)
+        attend.select_weighted(call._replace(selection=keep), sample, 253, "triton", None)
+        int8.rounded_values(x, pool.pool(x, x, *call[5:], pool.Extras(value_ranges=True)))
+        vae.activate(x, *[torch.zeros(dim), x, torch.zeros(dim)], x)
         state = attend.forward(call, "triton")
         attend.backward(call, attend.Upstream(*state[:2], *state), "triton")
     print(json.dumps({"limit": card.shared_memory, "needs": [[*k, v] for k, v in needs.items()]}))

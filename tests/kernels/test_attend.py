@@ -8,12 +8,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import foveate
 from foveate.kernels import attend as driver
-from foveate.kernels import select, sums, work
+from foveate.kernels import pool, select, sums, work
 from foveate.ops.backends import backend_named
 from foveate.ops.bits import pack
 from foveate.ops.sparse import attend, attend_in_int8
 from tests import oracle
-from tests.oracle import DEVICE, HALVES, KERNELS
+from tests.oracle import DEVICE, HALVES, INT8_KERNELS, KERNELS
 
 NAMES = ("out", "lse", "dq", "dk", "dv")
 
@@ -235,7 +235,7 @@ def test_a_step_never_waits_for_the_gpu(backend, budget):
     torch.testing.assert_close(first, second)
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", INT8_KERNELS)
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("dim", "grid", "tail", "text"),
@@ -259,8 +259,24 @@ def test_eight_bits_err_by_their_rounding_alone(backend, dtype, dim, grid, tail,
         attend_in_int8(q, k, v, selection, layout, tail, backend_named(each))
         for each in (backend, "reference")
     )
-    assert 0.003 < oracle.error(ours, exact) < 0.02
-    assert oracle.error(ours, plain.double()) < 0.007
+    if backend == "ampere":
+        # It also rounds the values. A cube's mean of random values is only a few steps large.
+        assert 0.003 < oracle.error(ours, exact) < (0.06 if tail else 0.025)
+    else:
+        assert 0.003 < oracle.error(ours, exact) < 0.02
+        assert oracle.error(ours, plain.double()) < 0.007
+
+
+@pytest.mark.parametrize("backend", INT8_KERNELS)
+@pytest.mark.parametrize("sharpness", [0.0, 3.0])
+def test_int8_follows_flat_and_rising_logits_and_values_with_an_offset(backend, sharpness):
+    tokens = 3000 if DEVICE.type == "cuda" else 260
+    q, k, v = torch.randn(3, 1, tokens, 1, 64, device=DEVICE)
+    q[..., 0], k[0, :, 0, 0] = 30, torch.linspace(-8, 8, tokens)
+    q, k, v = (x.half() for x in (sharpness * q / 3, k, v + 20 * v[:, :1]))
+    out = foveate.attention(q, k, v, grid=(1, 1, tokens), keep=1.0, backend=backend, int8=True)
+    exact, offset = oracle.dense(q.double(), k.double(), v.double()), v.double().mean(1, True)
+    assert (out - exact).norm() < 0.04 * (v - offset).norm()
 
 
 @pytest.mark.parametrize(
@@ -271,7 +287,8 @@ def test_the_schedule_has_every_item_once_and_long_ones_first(shape):
     selection = pack(torch.arange(256) < counts[..., None]).to(DEVICE)
     x = torch.zeros(shape[0], 256, shape[1], 32, dtype=torch.float16, device=DEVICE)
     order = torch.arange(256, dtype=torch.int32, device=DEVICE)
-    found = work.prepare(work.Call(x, x, x, selection, order, order, None, 0, False))
+    call = work.Call(x, x, x, selection, order, order, None, 0, False)
+    found = work.prepare(call, pool.pool(x, x, *call[5:], pool.Extras()))
     usual = (counts.sum(2, keepdim=True) // shape[2]).expand(shape)
     want = (usual + 1000 * (counts > 2 * usual)).flatten().argsort(descending=True, stable=True)
     assert found.schedule.tolist() == want.tolist() and found.tickets == 0

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from foveate.kernels import CENTRES, WEIGHTED_CENTRES
+
 # Each takes half a minute, so the usual run has every card and every head size, but not every pair.
 # One GPU for each size of shared memory, and one head size for each GPU.
 USUAL = {(90, 128), (80, 64), (89, 256)}
@@ -34,15 +36,31 @@ def test_the_triton_kernels_fit_shared_memory(capability, dim):
     assert [need for need in found["needs"] if need[2] > found["limit"]] == []
 
 
+def spilt_bytes(report):
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", report)))
+
+
 @pytest.mark.parametrize(
     ("name", "dim"),
-    [("mark", 32), *itertools.product(["forward", "forward int8", "backward", "mark"], [64, 128])],
+    [
+        ("mark", 32),
+        *itertools.product(["forward", "forward int8", "backward", "mark", "mark int8"], [64, 128]),
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_hopper_kernels_keep_their_products_asynchronous(name, dim, dtype):
-    from foveate.kernels.hopper.build import compile_kernel
+    from foveate.kernels.cuda.build import Kernel, compile_kernel
 
-    cubin, report = compile_kernel(name.split()[0], dim, dtype, "int8" in name)
-    assert cubin.startswith(b"\x7fELF") and "serialized" not in report
-    spilt = re.findall(r"(\d+) bytes spill stores", report)
-    assert spilt and max(map(int, spilt)) <= 64
+    centres = WEIGHTED_CENTRES if name == "mark int8" else CENTRES
+    kernel = Kernel(f"hopper_{name.split()[0]}", dim, dtype, "int8" in name, centres)
+    cubin, report = compile_kernel(kernel)
+    assert cubin.startswith(b"\x7fELF") and "serialized" not in report and spilt_bytes(report) <= 64
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+@pytest.mark.parametrize(("dim", "dtype"), [(128, torch.bfloat16), (64, torch.float16)])
+def test_the_mma_kernel_compiles_with_no_spills(capability, dim, dtype):
+    from foveate.kernels.cuda.build import Kernel, compile_kernel
+
+    cubin, report = compile_kernel(Kernel("mma_forward", dim, dtype, int8=True), capability)
+    assert cubin.startswith(b"\x7fELF") and spilt_bytes(report) == 0

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveate
 from foveate.kernels import attend, content, replay, select
-from foveate.kernels.hopper import build
+from foveate.kernels.cuda import build
 from foveate.ops.order import layout_of
 from tests import oracle
 from tests.oracle import DEVICE, KERNELS

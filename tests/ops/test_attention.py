@@ -126,9 +126,9 @@ def test_autocast_sets_the_dtype():
 
 
 def test_numpy_numbers_are_numbers():
-    inputs = oracle.randn(1, 36, 1, 8)
-    out = foveate.attention(*inputs, grid=tuple(np.array([1, 6, 6])), keep=np.float32(0.25))
-    assert torch.equal(out, foveate.attention(*inputs, grid=(1, 6, 6), keep=0.25))
+    inputs = oracle.randn(1, 34, 1, 8)  # a grid whose order no other test leaves cached
+    out = foveate.attention(*inputs, grid=tuple(np.array([1, 2, 17])), keep=np.float32(0.25))
+    assert torch.equal(out, foveate.attention(*inputs, grid=(1, 2, 17), keep=0.25))
 
 
 def test_an_empty_batch_gives_an_empty_result():

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from foveate.ops import backends
-from foveate.ops.backends import AUTO, HOPPER, REFERENCE, TRITON, Use, resolve
+from foveate.ops.backends import AMPERE, AUTO, HOPPER, KITCHEN, REFERENCE, TRITON, Use, resolve
 from foveate.ops.backends.checks import failure_of
 from foveate.ops.backends.pytorch import ReferenceBackend
 from tests import oracle
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+OWN = HOPPER, AMPERE, TRITON
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +29,7 @@ def nothing_remembered():
 
 
 @pytest.mark.parametrize("use", Use)
-@pytest.mark.parametrize("name", oracle.KERNELS)
+@pytest.mark.parametrize("name", oracle.INT8_KERNELS)
 def test_the_kernels_pass_whatever_modes_their_caller_is_in(name, use):
     device, state = torch.device(oracle.DEVICE), torch.get_rng_state()
     with torch.inference_mode(), torch.autocast(device.type):
@@ -58,6 +59,9 @@ def spoilt(method, from_call=0):
         ("forward", Use.FORWARD, 2),
         ("order_keys", Use.GENERATION, 1),
         ("arrange", Use.GENERATION, 1),
+        ("select_weighted", Use.GENERATION, 2),
+        ("attend_few", Use.FORWARD, 1),
+        ("fit_repair", Use.GENERATION, 1),
         ("repair", Use.GENERATION, 1),
         ("backward", Use.BACKWARD, 1),
     ],
@@ -69,22 +73,29 @@ def test_a_wrong_kernel_is_found_also_if_only_its_replay_is_wrong(method, use, c
 
 
 @pytest.mark.parametrize(
-    ("failing", "chosen", "said"),
+    ("failing", "use", "only_output", "chosen", "said"),
     [
-        ((), HOPPER, None),
-        ((HOPPER,), TRITON, "portable kernels: hopper is broken"),
-        ((HOPPER, TRITON), REFERENCE, "only forecasts: triton is broken"),
+        *(((), use, True, HOPPER, None) for use in Use),
+        ((HOPPER,), Use.GENERATION, True, AMPERE, "kernels for Ampere: hopper is broken"),
+        ((HOPPER,), Use.BACKWARD, False, TRITON, "portable kernels: hopper is broken"),
+        ((HOPPER, AMPERE), Use.GENERATION, True, TRITON, "portable kernels: hopper is broken"),
+        (OWN, Use.GENERATION, True, KITCHEN, "comfy-kitchen's kernel: triton is broken"),
+        (OWN, Use.FORWARD, False, REFERENCE, "only forecasts: triton is broken"),
+        ((*OWN, KITCHEN), Use.FORWARD, True, REFERENCE, "triton is broken; and kitchen is broken"),
     ],
 )
-def test_auto_takes_the_next_backend_and_says_why_once(failing, chosen, said, monkeypatch):
-    for backend in (HOPPER, TRITON):
+def test_auto_takes_the_next_backend_and_says_why_once(
+    failing, use, only_output, chosen, said, monkeypatch
+):
+    for backend in (*OWN, KITCHEN):
         monkeypatch.setattr(backend, "obstacle", lambda *_: None)
     monkeypatch.setattr(
         backends, "failure_of", lambda x, *_: f"{x.name} is broken" if x in failing else None
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert {resolve(AUTO, GPU, torch.float16, 64, True, use) for use in Use} == {chosen}
+        for head_dim in (64, 128):
+            assert resolve(AUTO, GPU, torch.float16, head_dim, True, use, only_output) is chosen
     assert [said in str(each.message) for each in caught] == [True] * bool(said)
     if failing:
         with pytest.raises(RuntimeError, match="'hopper' cannot run: hopper is broken"):

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from foveate.ops.backends import REFERENCE, backend_named
+from foveate.ops.backends import REFERENCE, TRITON, backend_named
+from foveate.ops.order import layout_of
 from foveate.ops.repair import fit
 from tests import oracle
 from tests.oracle import DEVICE
@@ -24,3 +25,36 @@ def test_an_exact_or_constant_output_is_left_alone():
         given = out.clone()
         REFERENCE.repair(out, *fit(out, given))
         assert torch.equal(out, given)
+
+
+@pytest.mark.parametrize(("count", "dim"), [(256, 128), (37, 20), (1, 64)])
+@pytest.mark.parametrize("size", [1e-3, 1.0, 100.0])
+def test_the_kernel_fits_what_a_direct_solution_does(count, dim, size):
+    mixing = (
+        torch.randn(2, dim, dim, device=DEVICE) * torch.logspace(0, -2, dim, device=DEVICE)[:, None]
+    )
+    sparse = (
+        torch.einsum("bnhd,hde->bnhe", torch.randn(2, count, 2, dim, device=DEVICE), mixing) + 3
+    )
+    exact = sparse + 0.2 * sparse.roll(1, 3) + 0.1 * torch.randn_like(sparse)
+    sparse, exact = ((size * x).half() for x in (sparse, exact))
+
+    def added(weights, biases):
+        return sparse.double().transpose(1, 2) @ weights.double() + biases
+
+    want = added(*fit(sparse.double(), exact.double()))
+    assert oracle.error(added(*TRITON.fit_repair(sparse, exact)), want) < 0.01
+
+
+@pytest.mark.parametrize("backend", ["reference", *oracle.KERNELS])
+@pytest.mark.parametrize(("count", "text"), [(384, 0), (50, 70)])
+def test_a_few_queries_are_attended_exactly(backend, count, text):
+    grid = (5, 25, 41)
+    mask = torch.rand(2, text, device=DEVICE) < 0.6 if text else None
+    q, k, v = torch.randn(3, 2, 5125 + text, 2, 64, device=DEVICE).half()
+    layout, q = layout_of(grid, DEVICE, mask, text_first=True), 2 * q[:, :count]
+    got = backend_named(backend).attend_few((q, k, v), layout, padded=True)
+    logits = torch.einsum("bqhd,bkhd->bhqk", q.double(), k.double()) / 8
+    if text:
+        logits[..., :text].masked_fill_(~mask[:, None, None], -torch.inf)
+    assert oracle.error(got, torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1), v.double())) < 2e-3

@@ -110,7 +110,7 @@ def test_forecasts_of_a_constant_are_exact_and_rougher_outputs_get_more_steps(st
     def computed(roughness):
         forecasts, count = Forecasts(), 0
         for step, level in enumerate(levels):
-            upcoming = forecasts.steps_to_compute(np.array(levels[step:]), price)
+            upcoming = forecasts.steps_to_compute(np.array(levels[step:]), price, False)
             if upcoming[:1] == [0]:
                 forecasts, count = forecasts.after_computing(level, True), count + 1
                 forecasts = dataclasses.replace(

@@ -40,7 +40,7 @@ def test_a_profile_agrees_with_the_whole_attention_matrix(grid):
     critical = (weights.sort(descending=True).values.cumsum(-1) < 0.9).sum(-1) + 1
     assert profile.sparsity[0] == pytest.approx(1 - critical.double().mean(1) / tokens, abs=0.02)
     masses = torch.stack([part.sum(1) for part in weights.split(128, 1)], 1) / tokens
-    selection = Selector(AUTO).select(q, k, layout, torch.tensor([[0.1]]))
+    selection = Selector(AUTO).select((q, k, k), layout, torch.tensor([[0.1]]))
     chosen = unpack(selection)[0, ..., :tokens]
     held, row = (masses * chosen).sum((1, 2)), SHARES.index(0.1)
     assert profile.held[row] == pytest.approx(held, rel=1e-4)
@@ -60,7 +60,7 @@ def test_groups_share_a_selection_only_if_that_adds_little_error(alike):
 
     def squared_error(group):
         selector = Selector(AUTO, group=group)
-        selection = selector.select(q, k, layout, torch.tensor([[0.1]]))
+        selection = selector.select((q, k, k), layout, torch.tensor([[0.1]]))
         out = attend(q, k, v, selector.for_kernels(selection, layout), layout, True, AUTO).out
         return float((out - oracle.dense(q, k, v)).square().sum())
 

@@ -1,13 +1,15 @@
 """Short schedules, the order by content and eight bits, beside the untouched pipeline."""
 
+import itertools
+
 import pytest
 import torch
 
 import foveate
 from foveate.integrations.apply import attach
-from foveate.policy import costs
+from foveate.policy import costs, generation
 from foveate.policy.setup import Rules
-from foveate.runtime import generation_layers
+from foveate.runtime import generation_layers, measuring
 from foveate.runtime.model import Variant
 from tests import oracle, wans
 
@@ -42,6 +44,17 @@ def test_the_first_step_is_sparse_only_where_a_trial_shows_that_it_may_be(pipe):
     assert run(pipe, steps=12, tolerance=0.05)[1].blocks[0].schedule[:2] == "AF"
 
 
+def test_both_cfg_branches_probe_the_queries_that_the_first_one_selected_for(pipe, monkeypatch):
+    probed, real = [], measuring.try_selections
+    monkeypatch.setattr(measuring, "try_selections", lambda *x: probed.append(x[1]) or real(*x))
+    monkeypatch.setattr(generation, "_LARGEST_SLOWDOWN", 1e-6)  # so that layers probe in turn
+    with foveate.apply(pipe, tolerance=1.0):
+        wans.sample(pipe, grid=(4, 16, 24), guidance_scale=5, steps=4)
+    first_step = [rows for rows in probed if len(rows) == 2 * measuring.PROBED_GROUPS]
+    assert len(first_step) >= 2 and len(first_step) % 2 == 0
+    assert all(torch.equal(rows, first_step[0]) for rows in first_step)
+
+
 @pytest.mark.parametrize("guided", [False, True])
 def test_a_hand_written_loop_says_whether_it_is_guided(pipe, guided):
     make_easy(pipe.transformer.blocks[0])
@@ -63,10 +76,10 @@ def test_the_order_by_content_errs_less_and_lasts_as_long_as_its_anchor(pipe, gu
 
 
 def test_eight_bits_are_used_where_their_measured_error_fits(pipe, monkeypatch, kernel_costs):
-    used, attend = [], generation_layers.attend_in_int8
+    used, fused = [], generation_layers.select_and_attend
     kernel_costs(int8_saving=0.2)
     monkeypatch.setattr(
-        generation_layers, "attend_in_int8", lambda *x: used.append(1) or attend(*x)
+        generation_layers, "select_and_attend", lambda *x: used.extend([1] * x[3]) or fused(*x)
     )
     error, report = run(pipe, tolerance=0.3)
     assert len(used) == report.sparse_calls > 0 and error < 0.1
@@ -99,4 +112,32 @@ def test_probes_that_find_nothing_to_save_stop_before_they_cost_3_percent(
     monkeypatch.setattr(costs, "estimate", lambda *x: estimate(*x)._replace(probing=0.2, other=1))
     pipe.transformer = wans.transformer(num_layers=12)
     error, report = run(pipe, guidance=guidance, steps=steps, tolerance=1e-6)
-    assert error < 1e-6 and 0.97 < report.request.speedup < 1
+    assert error < 1e-6 and report.request.speedup > 0.97
+    # With CFG the first block is the same in both branches, which may then share it exactly.
+    assert report.request.speedup < 1 or report.sparse_calls == report.blocks[0].sparse_calls > 0
+
+
+@pytest.mark.parametrize(
+    ("last_sigma", "tolerance", "mark"), [(0.05, 0.12, "."), (0.05, 0.02, "A"), (0.2, 1.0, "A")]
+)
+def test_the_last_step_is_forecast_only_at_a_small_sigma_and_its_error_is_counted(
+    pipe, last_sigma, tolerance, mark
+):
+    def sample(step):
+        latents = noise
+        for sigma, following in itertools.pairwise([*sigmas, 0]):
+            latents = latents + (following - sigma) * step(sigma, latents, predict)
+        return latents
+
+    def predict(sigma, latents):
+        """The exact velocity for latents that are 1 or -1 before the noise is added."""
+        return (latents - torch.tanh(latents * (1 - sigma) / sigma**2)) / sigma
+
+    noise, sigmas = torch.randn(1, 4, 2, 16, 16), [1.0, 0.9, 0.6, last_sigma]
+    want = sample(lambda sigma, latents, predict: predict(sigma, latents))
+    handle = foveate.apply(pipe, tolerance=tolerance)
+    with handle, torch.no_grad(), handle.request(sigmas=sigmas, stochastic=False) as request:
+        error = oracle.error(sample(request.step), want)
+    report = request.report()
+    assert report.schedule == "AAA" + mark and (error > 0) == (mark == ".")
+    assert mark == "A" or 0.03 < report.error < 0.1

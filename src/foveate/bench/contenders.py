@@ -15,7 +15,7 @@ from foveate.ops.backends import AUTO, REFERENCE, AttentionBackend, resolve
 from foveate.ops.bits import pack, unpack
 from foveate.ops.order import Grid, Layout, layout_of
 from foveate.ops.reference import runs_of
-from foveate.ops.selection import select
+from foveate.ops.selector import Selector
 from foveate.ops.sparse import attend
 
 Inputs = tuple[Tensor, Tensor, Tensor]
@@ -76,11 +76,14 @@ def dense(case: Case, backend: SDPBackend) -> Contender:
     return Contender(case.inputs, run, case.layout.queries[case.positions], masked, 1.0)
 
 
-def _sparse(case: Case, keep: float, tail: bool, backend: AttentionBackend) -> Contender:
+def _sparse(
+    case: Case, keep: float, tail: bool, backend: AttentionBackend, weighted: bool = False
+) -> Contender:
     """Attention over a selection that is made once, outside the timing."""
     q, k, _ = case.inputs
     layout = case.layout
-    selection = select(q, k, layout, q.new_full((1,), keep, dtype=torch.float32), AUTO)
+    ratio = q.new_full((1, 1), keep, dtype=torch.float32)
+    selection = Selector(AUTO, weighted=weighted).select(case.inputs, layout, ratio)
     checked = Layout(torch.arange(len(case.positions)).to(layout.keys), layout.keys)
     theirs = selection[:, -1:, case.groups]
     kept = sum(int(unpack(part).count_nonzero()) for part in selection.flatten(0, 2).split(512))
@@ -117,7 +120,7 @@ def yardstick(case: Case, keep: float) -> Tensor:
 
 def operator(case: Case, keep: float, backend: AttentionBackend, int8: bool = False) -> Contender:
     """`foveate.attention`, with its reordering, selection and tail."""
-    fixed = _sparse(case, keep, True, backend)
+    fixed = _sparse(case, keep, True, backend, weighted=int8)
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attention(q, k, v, grid=case.grid, keep=keep, backend=backend.name, int8=int8)

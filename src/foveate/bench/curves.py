@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from foveate.bench.methods import BY_HEADS, FAR_GROUPS, FOVEATE, PEERS, SMALL_CACHE
+from foveate.bench.methods import BY_HEADS, EXACT, FAR_GROUPS, FOVEATE, PEERS, SMALL_CACHE
 from foveate.files import read_json, replacing
 from foveate.policy.budget import between
 
 FORMAT = "foveate-curves", 1
 _STYLES = {FOVEATE: ("#c2410c", "o-"), SMALL_CACHE: ("#f59e0b", "o:")}
-_PEER_COLOURS = "#1d4ed8", "#047857", "#57534e", "#0e7490", "#be185d", "#6d28d9"
-_STYLES |= zip(PEERS, zip(_PEER_COLOURS, ("s-", "^-", "v-") * 2, strict=True), strict=True)
+_PEER_COLOURS = "#1d4ed8", "#047857", "#57534e", "#0e7490", "#be185d"
+_PEER_STYLES = ((colour, style) for style in ("s-", "^--") for colour in _PEER_COLOURS)
+_STYLES |= zip(PEERS, _PEER_STYLES, strict=True)
 _STYLES |= {BY_HEADS: ("#f59e0b", "o-"), FAR_GROUPS: ("#7e22ce", "d-")}
+
+_CLEAR_OF_FLOOR = 1.5
 
 
 class Point(NamedTuple):
@@ -79,6 +82,23 @@ def lead(point: Point, curve: Sequence[tuple[float, float]]) -> float | None:
     return point.psnr - between(list(map(math.log, speeds)), decibels, math.log(point.speed))
 
 
+def estimate_ratios(rows: Sequence[dict[str, Any]], method: str) -> list[float]:
+    """The true error of each of a method's videos, over the one that its report estimated.
+
+    The *floor*, by which two exact kernels differ, is taken out of the true error. Videos whose
+    error is near the floor, or whose floor was not measured, are left out.
+    """
+    floors = {row["prompt"]: row.get("error") for row in rows if row["method"] == EXACT}
+    ratios = []
+    for row in rows:
+        floor, estimate = floors.get(row["prompt"]), row.get("request", {}).get("error")
+        if row["method"] != method or floor is None or not estimate:
+            continue
+        if row["error"] >= _CLEAR_OF_FLOOR * floor:
+            ratios.append(math.sqrt(row["error"] ** 2 - floor**2) / estimate)
+    return ratios
+
+
 def draw(results: dict[str, Any], path: Path) -> None:
     """Each method's best settings, joined by a line."""
     found, figure = points(results["rows"]), Figure((7, 4.2), layout="constrained")
@@ -90,6 +110,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
     if not axes.lines:
         raise ValueError("the results have no timed video that differs from the dense one")
     for point in found:
+        if point.method == EXACT and point.psnr:
+            axes.axhline(point.psnr, color="black", linestyle=":", linewidth=1, label=EXACT)
         if point.method == FOVEATE and point.speed and point.psnr:
             place = point.speed, point.psnr
             axes.annotate(point.setting, place, (6, 6), textcoords="offset points")

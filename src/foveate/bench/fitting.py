@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 import diffusers
 import torch
 import transformers
+from accelerate import init_empty_weights
 from torch import nn
 
 from foveate.data.encoders import Pretrained
-from foveate.devices import best_device, compute_dtype
+from foveate.devices import best_device, compute_dtype, synchronize
 from foveate.generate.additions import Additions
 from foveate.generate.requests import Request
 from foveate.generate.samplers import Sampler
@@ -49,8 +50,8 @@ class Published(NamedTuple):
     text_encoder: dict[str, int] = _UMT5
 
 
-_VAE_5B = {"base_dim": 160, "decoder_base_dim": 256, "is_residual": True, "patch_size": 2}
-_VAE_5B |= {"z_dim": 48, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+VAE_5B = {"base_dim": 160, "decoder_base_dim": 256, "is_residual": True, "patch_size": 2}
+VAE_5B |= {"z_dim": 48, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
 _LATENTS_5B = {"in_channels": 48, "out_channels": 48}
 MODELS = {
     "Wan 2.1 1.3B": Published(
@@ -58,7 +59,7 @@ MODELS = {
     ),
     "Wan 2.2 TI2V-5B": Published(
         {"num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, **_LATENTS_5B},
-        {**_VAE_5B, "latents_mean": [0.0] * 48, "latents_std": [1.0] * 48},
+        {**VAE_5B, "latents_mean": [0.0] * 48, "latents_std": [1.0] * 48},
         {"expand_timesteps": True},
         {},
     ),
@@ -68,9 +69,9 @@ CASES = ("Wan 2.1 1.3B", 8), ("Wan 2.2 TI2V-5B", 24), ("Wan 2.2 A14B", 80), ("Wa
 """A model, and a GPU's GiB."""
 
 
-def _random(build: Callable[[], nn.Module], dtype: torch.dtype) -> Any:
+def random_model(build: Callable[[], nn.Module], dtype: torch.dtype) -> Any:
     """A model on the host. Weights of one shape share their memory there, and not on the GPU."""
-    with torch.device("meta"):
+    with init_empty_weights():
         model = build()
 
     @functools.cache
@@ -83,16 +84,28 @@ def _random(build: Callable[[], nn.Module], dtype: torch.dtype) -> Any:
     weights = {}
     for name, x in model.state_dict().items():
         exact = isinstance(model, diffusers.ModelMixin) and {*name.split(".")} & {*in_full}
-        weights[name] = drawn(x.shape, torch.float32 if exact else dtype, name.endswith("weight"))
+        shape = torch.Size([x.numel()]) if name.endswith("gamma") else x.shape
+        scales = name.endswith(("weight", "gamma"))
+        weights[name] = drawn(shape, torch.float32 if exact else dtype, scales).view(x.shape)
     model.load_state_dict(weights, assign=True)
     return model.eval().requires_grad_(False)
 
 
-def _transformer(config: dict[str, Any]) -> Any:
+def random_transformer(config: dict[str, Any]) -> Any:
     kind = diffusers.WanTransformer3DModel
-    model = _random(lambda: kind(**config), compute_dtype(best_device()))
-    model.rope = kind(**{**config, "num_layers": 0}).rope  # whose tables are no weights
-    return model
+    return random_model(lambda: kind(**config), compute_dtype(best_device()))
+
+
+def random_vae(model: Published) -> Any:
+    return random_model(lambda: diffusers.AutoencoderKLWan(**model.vae), torch.float32)
+
+
+def text_parts(model: Published) -> tuple[Any, Any]:
+    """A tokenizer, and a text encoder with random weights."""
+    config = transformers.UMT5Config(**model.text_encoder)
+    text = random_model(lambda: transformers.UMT5EncoderModel(config), compute_dtype(best_device()))
+    text.encoder.embed_tokens.weight = text.shared.weight
+    return transformers.ByT5Tokenizer(), text
 
 
 class _Encoder(Pretrained):
@@ -104,13 +117,10 @@ class _Encoder(Pretrained):
         scheduler.save_config(folder / "scheduler")
         index = {"_class_name": "WanPipeline", "scheduler": ["diffusers", type(scheduler).__name__]}
         (folder / "model_index.json").write_text(json.dumps(index | model.pipeline))
-        vae = _random(lambda: diffusers.AutoencoderKLWan(**model.vae), torch.float32)
+        vae = random_vae(model)
         vae.save_config(folder / "vae")
         super().__init__(str(folder))
-        config = transformers.UMT5Config(**model.text_encoder)
-        text = _random(lambda: transformers.UMT5EncoderModel(config), compute_dtype(self.device))
-        text.encoder.embed_tokens.weight = text.shared.weight
-        parts = transformers.ByT5Tokenizer(), text, None, copy.deepcopy(scheduler)
+        parts = *text_parts(model), None, copy.deepcopy(scheduler)
         self._parts[self.spec.TEXT_PARTS] = diffusers.WanPipeline(*parts)
         vars(self)["_vae"] = memory.tile_when_full(vae)
 
@@ -140,8 +150,7 @@ class _Stopped(Exception):
 
 
 def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    synchronize(best_device())
     return time.perf_counter()
 
 
@@ -182,7 +191,9 @@ def measure(model: Published, gib: float) -> dict[str, Any]:
             stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         encoder = _Encoder(Path(stack.enter_context(tempfile.TemporaryDirectory())), model)
         slots = SLOTS[: 1 + (encoder.spec.boundary is not None)]
-        sampler = Sampler({slot: _transformer(model.transformer) for slot in slots}, encoder, None)
+        sampler = Sampler(
+            {slot: random_transformer(model.transformer) for slot in slots}, encoder, None
+        )
         sizes = memory.sizes_of(sampler.pipeline)
         row["offload"] = memory.needed_offload(sizes, memory.capacity(device)[1])
         Additions().equip(sampler.pipeline, compute_dtype(device))

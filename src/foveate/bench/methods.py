@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ import diffusers
 from diffusers import DiffusionPipeline, ModelMixin
 
 from foveate import ranks
+from foveate.bench import other_attention
+from foveate.bench.other_attention import Excluded, Kernel
 from foveate.integrations.apply import apply, attach
 from foveate.pipelines.spec import SLOTS
 from foveate.policy.config import PRESETS, Config
@@ -22,17 +24,34 @@ from foveate.runtime.model import Variant
 FOVEATE, SMALL_CACHE, WITHOUT = "Foveate", "Foveate in 1 GiB", "Foveate without"
 EASYCACHE, SOL, EASYCACHE_AND_SOL = "EasyCache", "Sol", "EasyCache and Sol"
 STEP_CACHES = "SeaCache", "FirstBlockCache", "cache-dit", EASYCACHE
-PEERS = *STEP_CACHES, SOL, EASYCACHE_AND_SOL
+SPARK, SEACACHE_AND_SOL, SEACACHE_AND_SPARK = "Spark", "SeaCache and Sol", "SeaCache and Spark"
+FEWER_STEPS, EXACT = "Fewer steps", "Another exact kernel"
+PEERS = (
+    *STEP_CACHES,
+    SOL,
+    EASYCACHE_AND_SOL,
+    SPARK,
+    SEACACHE_AND_SOL,
+    SEACACHE_AND_SPARK,
+    FEWER_STEPS,
+)
 BY_HEADS, FAR_GROUPS = "Foveate by heads", "DiTango's rule"
-_LABELS = {"int8": "eight bits"}  # as stored results and `--only` have it
+_LABELS = {
+    "int8": "eight bits",
+    "last_step": "forecasts of the last step",
+}  # as stored results and `--only` have it
 
 
 class Method(NamedTuple):
-    """`enabled` is a context in which a pipeline uses the method at this `setting`."""
+    """`enabled` is a context in which a pipeline uses the method at this `setting`.
+
+    The method takes the share `steps` of a request's steps.
+    """
 
     name: str
     setting: str
-    enabled: Callable[[Any], AbstractContextManager[Handle | None]]
+    enabled: Callable[[Any], AbstractContextManager[Handle | Excluded | None]]
+    steps: float = 1.0
 
     def __str__(self) -> str:
         return f"{self.name} {self.setting}"
@@ -99,6 +118,35 @@ def cache_dit(threshold: float, first: int, order: int) -> Method:
     return Method("cache-dit", setting, functools.partial(_cache_dit, threshold, first, order))
 
 
+def _other_attention(name: str, setting: str, kernel: Kernel, dense_share: float) -> Method:
+    enabled = functools.partial(other_attention.replacing_attention, kernel, dense_share)
+    return Method(name, setting, enabled)
+
+
+def sol(tau: float, dense_share: float) -> Method:
+    kernel = functools.partial(other_attention.sol, tau)
+    return _other_attention(SOL, f"{tau:g} from {dense_share:.0%}", kernel, dense_share)
+
+
+def spark(keep: float, dense_share: float) -> Method:
+    kernel = functools.partial(other_attention.spark, keep)
+    return _other_attention(SPARK, f"{keep:g} from {dense_share:.0%}", kernel, dense_share)
+
+
+def stacked(cache: Method, attention: Method) -> Method:
+    @contextmanager
+    def enabled(pipeline: DiffusionPipeline) -> Iterator[Handle | Excluded | None]:
+        with cache.enabled(pipeline), attention.enabled(pipeline) as excluded:
+            yield excluded
+
+    setting = f"{cache.setting}; {attention.setting}"
+    return Method(f"{cache.name} and {attention.name}", setting, enabled)
+
+
+def fewer_steps(share: float) -> Method:
+    return Method(FEWER_STEPS, f"{share:.0%}", lambda _: nullcontext(), share)
+
+
 def all_methods() -> list[Method]:
     """The peers' settings are their best on the prompts that Foveate was tuned on."""
     sea = (0.25, 1, 2), (0.35, 5, 4), (0.45, 3, 5), (0.7, 2, 6)
@@ -121,4 +169,13 @@ def all_methods() -> list[Method]:
         *(sea_cache(*each) for each in sea),
         *(first_block_cache(threshold) for threshold in (0.06, 0.1, 0.2)),
         *(cache_dit(*each) for each in ((0.12, 8, 1), (0.15, 4, 1), (0.3, 6, 0))),
+        *(sol(*each) for each in ((1.3, 0.2), (0.3, 0.2), (1.3, 0.5), (1.3, 0.7))),
+        *(spark(*each) for each in ((0.1, 0.2), (0.25, 0.2), (0.25, 0.0), (0.15, 0.5))),
+        *(
+            stacked(sea_cache(*cache), attention)
+            for cache in (sea[0], sea[2])
+            for attention in (sol(1.3, 0.5), spark(0.25, 0.2), spark(0.15, 0.5))
+        ),
+        *(fewer_steps(share) for share in (0.75, 0.5)),
+        _other_attention(EXACT, "PyTorch's", other_attention.second_exact_kernel, 0.0),
     ]

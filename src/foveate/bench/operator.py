@@ -122,14 +122,16 @@ def measure(contender: Contender, exact: Tensor, with_host: bool = False) -> dic
     return row
 
 
-def _case(inputs: Inputs, grid: Grid) -> Case:
+def checked_case(inputs: Inputs, grid: Grid) -> Case:
     return Case(inputs, grid, spread(_CHECKED_GROUPS, math.prod(grid) // GROUP, inputs[0].device))
 
 
 def add_stages(rows: list[dict[str, Any]], inputs: Inputs, grid: Grid) -> None:
     """Profile Foveate's contenders among the `rows` that `run_case` gave."""
     ours = {(row["name"], row["keep"]): row for row in rows if row["name"] in _OURS}
-    for name, keep, make in _lineup(_case(inputs, grid), [*{keep for _, keep in ours}], False):
+    for name, keep, make in _lineup(
+        checked_case(inputs, grid), [*{keep for _, keep in ours}], False
+    ):
         if row := ours.get((name, keep)):
             row["stages"] = {
                 direction: timing.stages(call, max(1, min(10, round(40 / row[f"{direction}_ms"]))))
@@ -146,7 +148,7 @@ def run_case(
     announce: Callable[[str], None],
 ) -> list[dict[str, Any]]:
     """A row for each contender. A baseline or peer that cannot run gets a row that says why."""
-    (q, k, v), case = inputs, _case(inputs, grid)
+    (q, k, v), case = inputs, checked_case(inputs, grid)
     heads = (x.split(1, 2) for x in (q[:, case.layout.queries[case.positions]], k, v))
     exact = torch.cat(
         [

@@ -28,7 +28,7 @@ def selections(q: Tensor, k: Tensor, grid: Grid, keep: float) -> dict[str, Calla
     layout, shares = layout_of(grid, q.device), q.new_full((1, 1), keep, dtype=torch.float32)
     calls: dict[str, Callable[[], Tensor]] = {}
     for name, used in (("pooled", None), ("learned", weights.to(q.device))):
-        calls[name] = functools.partial(Selector(AUTO, used).select, q, k, layout, shares)
+        calls[name] = functools.partial(Selector(AUTO, used).select, (q, k, k), layout, shares)
         calls[name]()
     return calls
 

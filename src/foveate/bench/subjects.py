@@ -6,18 +6,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from foveate.bench.widening import widen
 from foveate.generate.subjects import Decode, Subject, of_pipeline
 
 
-def load_subject(name: str, prompts: Sequence[str], video: Mapping[str, Any]) -> Subject:
+def load_subject(
+    name: str, prompts: Sequence[str], video: Mapping[str, Any], widens: bool = False
+) -> Subject:
     """`name` is a run, a folder or a hub id, or a function as `file.py:name` or `module:name`.
 
     Each case is known by the `label` in its `about`.
     """
-    if not _is_function(name):
-        return _from_model(name, prompts, video)
-    pipeline, requests, decode = call_function(name, prompts, video)
-    return _labelled(of_pipeline(pipeline, [*requests.values()], decode), [*requests])
+    if _is_function(name):
+        pipeline, requests, decode = call_function(name, prompts, video)
+        subject = _labelled(of_pipeline(pipeline, [*requests.values()], decode), [*requests])
+    else:
+        subject = _from_model(name, prompts, video)
+    if widens:
+        widen(subject.pipeline)
+    return subject
 
 
 def _is_function(name: str) -> bool:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from foveate import ranks
 from foveate.bench import methods
@@ -24,7 +23,7 @@ from foveate.bench.methods import (
     Method,
     foveate_with,
 )
-from foveate.bench.videos import Bench
+from foveate.bench.videos import Bench, Made
 from foveate.generate.subjects import Case, Subject
 from foveate.policy.config import PRESETS, Config
 from foveate.policy.setup import Rules
@@ -84,23 +83,22 @@ class Traffic(Bench):
             return
         for layout in map(str, all_splits(ranks.count())):
             config = Config(dispatch="dense", layout=layout, cluster=str(self.cluster))
-            _, figures = self.make(case, foveate_with("dense", layout, config), 1)
+            figures = self.make(case, foveate_with("dense", layout, config), 1).figures
             self._dense[layout] = figures["bytes"] / figures["blocks_run"]
         if not min(self._dense.values()):
             raise ValueError(f"{self.cluster} puts all ranks in one node; set ranks_per_node")
 
-    def make(
-        self, case: Case, method: Method | None, steps: int | None = None
-    ) -> tuple[Tensor, dict[str, Any]]:
+    def make(self, case: Case, method: Method | None, steps: int | None = None) -> Made:
         making = functools.partial(super().make, case, method, steps)
         if method is None or method.name in PEERS:
-            video, figures = ranks.first(_everyones_threads()(making))
-            return video, figures | {"bytes": figures["blocks_run"] * min(self._dense.values())}
-        video, figures = making()
+            made = ranks.first(_everyones_threads()(making))
+            made.figures["bytes"] = made.figures["blocks_run"] * min(self._dense.values())
+            return made
+        made = making()
         if method.name == FAR_GROUPS:  # its keys alone: DiTango has no probes to send
-            ring = figures["blocks_run"] * self._dense["sequence"]
-            figures["bytes"] = ring * figures["far_fetched"]
-        return video, figures
+            ring = made.figures["blocks_run"] * self._dense["sequence"]
+            made.figures["bytes"] = ring * made.figures["far_fetched"]
+        return made
 
     def reported(self, report: Report) -> dict[str, Any]:
         fetched = sum(block.groups[0] for block in report.blocks)

@@ -1,12 +1,15 @@
 """q, k and v of a trained model, taken halfway through making a video."""
 
+import functools
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from foveate.bench.contenders import Inputs
 from foveate.generate.samplers import Sampler
+from foveate.generate.subjects import Subject
 from foveate.integrations.apply import attach
 from foveate.integrations.models import WAN
 from foveate.integrations.spec import self_attentions
@@ -17,7 +20,7 @@ from foveate.ops.state import Triple
 from foveate.policy.config import Config
 from foveate.runtime.model import Variant
 
-_STEPS, _TAKEN_AT = 12, 9
+_STEPS, _TAKEN_AT, _FEW_STEPS = 12, 9, 4
 _PROMPT = "A dog runs along a beach at sunset, and waves break behind it."
 
 
@@ -39,18 +42,36 @@ def trained_inputs(sampler: Sampler, grid: Grid, heads: int) -> Inputs:
         steps=_STEPS,
         guidance=1.0,
     )
-    wanted = [divmod(index * each * len(modules) // heads, each) for index in range(heads)]
-    taken: list[list[Tensor]] = []
+    sample = functools.partial(sampler, request, "Sampling for q, k and v")
+    return _taken(sampler.pipeline, sample, heads, len(modules), each, _TAKEN_AT * len(modules))[0]
 
-    calls = itertools.count()
+
+def inputs_of(subject: Subject, heads: int) -> tuple[Inputs, Grid]:
+    """The same from a benchmark's first request, in the last of a few steps, with their grid."""
+    transformer = subject.pipeline.transformer
+    if not isinstance(transformer, WAN.model_class):
+        raise ValueError("q, k and v can be taken from Wan models only")
+    case, blocks = subject.cases[0], len(self_attentions(transformer, WAN))
+    calls = 2 if (case.about.get("guidance") or 1) > 1 else 1
+    skipped, each = (_FEW_STEPS - 1) * calls * blocks, transformer.config.num_attention_heads
+    return _taken(subject.pipeline, lambda: case.denoise(_FEW_STEPS), heads, blocks, each, skipped)
+
+
+def _taken(
+    pipeline: object, sample: Callable[[], object], heads: int, blocks: int, each: int, skipped: int
+) -> tuple[Inputs, Grid]:
+    """From the pass after `skipped` attention calls, in a model of `blocks` with `each` heads."""
+    wanted = [(number * blocks // heads, number % each) for number in range(heads)]
+    taken: list[list[Tensor]] = []
+    calls, grids = itertools.count(), list[Grid]()
 
     def take(layer: int, inputs: Triple, placement: Placement, selector: Selector) -> None:
-        if next(calls) // len(modules) == _TAKEN_AT:
-            for block, head in wanted:
-                if block == layer:
-                    taken.append([x[:, :, head].clone() for x in inputs])
+        if 0 <= next(calls) - skipped < blocks:
+            grids.append(placement.grid)
+            own = (head for block, head in wanted if block == layer)
+            taken.extend([x[:, :, head].clone() for x in inputs] for head in own)
 
-    with attach(sampler.pipeline, Config(dispatch="dense"), variant=Variant(observer=take)):
-        sampler(request, "Sampling for q, k and v")
+    with attach(pipeline, Config(dispatch="dense"), variant=Variant(observer=take)):
+        sample()
     q, k, v = (torch.stack(parts, 2) for parts in zip(*taken, strict=True))
-    return q, k, v
+    return (q, k, v), grids[0]

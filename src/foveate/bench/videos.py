@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch import Tensor
 from foveate import ranks
 from foveate.bench import curves
 from foveate.bench.methods import (
+    EXACT,
     FOVEATE,
     PEERS,
     STEP_CACHES,
@@ -24,6 +25,7 @@ from foveate.bench.methods import (
     foveate_with,
     transformers_of,
 )
+from foveate.bench.other_attention import Excluded
 from foveate.bench.suite import versions
 from foveate.devices import best_device, device_name
 from foveate.fidelity import psnr, ssim
@@ -46,6 +48,14 @@ def chosen_methods(patterns: Sequence[str], methods: Sequence[Method]) -> list[M
                 f"no method matches {pattern!r}; they are {'; '.join(map(str, methods))}"
             )
     return [m for m in methods if any(fnmatch.fnmatch(str(m), p) for p in patterns or ["*"])]
+
+
+class Made(NamedTuple):
+    """A video on the CPU, the `latents` that it was decoded from, and its denoising's figures."""
+
+    video: Tensor
+    latents: Tensor
+    figures: dict[str, Any]
 
 
 class Bench:
@@ -85,14 +95,16 @@ class Bench:
         for each in methods:
             self.make(case, each, _WARM_UP_STEPS)
 
-    def make(
-        self, case: Case, method: Method | None, steps: int | None = None
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """A video, dense if there is no `method`, and the figures of its denoising."""
+    def make(self, case: Case, method: Method | None, steps: int | None = None) -> Made:
+        """A video, which is dense if there is no `method`."""
+        if method is not None and method.steps < 1 and steps is None:
+            if not case.about.get("steps"):
+                raise ValueError("the request does not say how many steps it takes")
+            steps = max(1, round(method.steps * case.about["steps"]))
         on_gpu = self.device.type == "cuda"
         enabled = method.enabled(self.pipeline) if method else nullcontext()
         case.prepare()
-        with enabled as handle, fastest_dense():
+        with enabled as active, fastest_dense():
             if on_gpu:
                 torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()
@@ -103,8 +115,12 @@ class Bench:
             figures: dict[str, Any] = {"seconds": time.perf_counter() - start}
         figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
         figures["blocks_run"] = self.blocks_run
-        figures |= self.reported(handle.report()) if handle else {}
-        return case.decode(latents).cpu(), figures
+        if isinstance(active, Excluded):
+            figures["excluded_seconds"] = active.seconds
+            figures["seconds"] -= active.seconds
+        elif active is not None:
+            figures |= self.reported(active.report())
+        return Made(case.decode(latents).cpu(), torch.as_tensor(latents).float().cpu(), figures)
 
     def reported(self, report: Report) -> dict[str, Any]:
         if report.request is None:
@@ -112,24 +128,23 @@ class Bench:
         request = dataclasses.asdict(report.request)
         return {"work": report.work, "cache": report.cache, "request": request}
 
-    def row(
-        self, case: Case, method: Method, dense: tuple[Tensor, dict[str, Any]]
-    ) -> dict[str, Any]:
+    def row(self, case: Case, method: Method, dense: Made) -> dict[str, Any]:
         try:
             self.warm_up(case, method)
-            video, figures = self.make(case, method)
+            video, latents, figures = self.make(case, method)
         except Exception as error:
-            if method.name not in PEERS:
+            if method.name not in (*PEERS, EXACT):
                 raise
             return {"not_applicable": f"{type(error).__name__}: {error}"[:200]}
-        if method.name in STEP_CACHES and figures["blocks_run"] == dense[1]["blocks_run"]:
+        if method.name in STEP_CACHES and figures["blocks_run"] == dense.figures["blocks_run"]:
             return {"not_applicable": "it skipped nothing"}
-        pair = dense[0].to(self.device), video.to(self.device)
+        pair = dense.video.to(self.device), video.to(self.device)
         decibels = psnr(*pair)
-        figures |= {f"dense_{name}": value for name, value in dense[1].items()}
+        figures |= {f"dense_{name}": value for name, value in dense.figures.items()}
         return {
             "psnr": decibels if math.isfinite(decibels) else None,
             "ssim": ssim(*pair),
+            "error": float(latents.dist(dense.latents) / dense.latents.norm()),
             **figures,
         }
 
@@ -161,7 +176,7 @@ def run(
             continue
         bench.warm_up(case, None)
         dense = bench.make(case, None)
-        say(f"{prompt}, dense: {dense[1]['seconds']:.2f} s")
+        say(f"{prompt}, dense: {dense.figures['seconds']:.2f} s")
         for method in left:
             row = {"method": method.name, "setting": method.setting, "prompt": prompt}
             results["rows"].append(row := row | bench.row(case, method, dense))

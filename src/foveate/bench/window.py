@@ -40,7 +40,8 @@ def attach_windows(model: nn.Module, config: Config) -> Handle:
         grids[:] = [placement.grid]
 
     class Windows(Selector):
-        def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+        def select(self, inputs: Triple, layout: Layout, keep: Tensor) -> Tensor:
+            q = inputs[0]
             chosen = window(grids[0], config.keep, q.device)
             return chosen.expand(q.shape[0], q.shape[2], -1, -1).contiguous()
 

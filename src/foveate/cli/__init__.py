@@ -12,9 +12,11 @@ from foveate.cli.cluster import cluster
 from foveate.cli.compare import compare
 from foveate.cli.data import data
 from foveate.cli.demo import demo
+from foveate.cli.doctor import doctor
 from foveate.cli.generate import generate
 from foveate.cli.plan import plan
 from foveate.cli.report import report
+from foveate.cli.stand_in import stand_in
 from foveate.cli.study import study
 from foveate.cli.train import train
 from foveate.progress import printable
@@ -25,8 +27,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_COMMANDS = demo, data, train, generate, compare, calibrate, report, plan, cluster, bench, study
-for command in _COMMANDS:
+_FOR_USERS = demo, data, train, generate, compare, calibrate, doctor, report, plan, cluster
+for command in (*_FOR_USERS, bench, stand_in, study):
     app.command()(command)
 
 

@@ -68,7 +68,10 @@ Keep = Annotated[
     float | None, _attention(help="The share of the video that a token attends exactly, as 0.1.")
 ]
 Backend = Annotated[
-    str | None, _attention(help="The sparse kernels: auto, hopper, triton, or a slow reference.")
+    str | None,
+    _attention(
+        help="The sparse kernels: auto, hopper, ampere, triton, kitchen, or a slow reference."
+    ),
 ]
 ATTENTION = {
     "tolerance": Annotated[
@@ -94,6 +97,7 @@ ATTENTION = {
         str | None, _attention(help="auto is sparse only where that pays; sparse and dense force.")
     ],
     "backend": Backend,
+    "costs": Annotated[str | None, _attention(help="A file from `foveate doctor --out`.")],
     "layout": Annotated[
         str | None, _ranks(help="What GPUs exchange: auto, heads, sequence, heads:N or sequence:N.")
     ],
@@ -144,6 +148,13 @@ LOADING = {
         str | None, _model("diffusers' kernel for dense attention, such as sage.")
     ],
     "compile": Annotated[bool | None, _model("Compile the blocks first.", "--compile")],
+    "fast_decode": Annotated[
+        bool | None,
+        _model(
+            "Decode with Wan's VAE in 16 bits (the default), or in float32 as diffusers does.",
+            "--fast-decode/--no-fast-decode",
+        ),
+    ],
     "offload": Annotated[
         str | None,
         _model("Keep weights in host memory: none, model or group. By default, as the GPU needs."),

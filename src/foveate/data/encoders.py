@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from foveate.data import codec, text
 from foveate.devices import best_device, compute_dtype
+from foveate.distributed.transport import Transport
+from foveate.integrations.decoding import WAN_VAE, all_ranks, fast_decoding
 from foveate.pipelines import spec_for
 from foveate.pipelines.memory import move_encoders
 from foveate.pipelines.sizes import MOST_POSITIONS, check_sides
@@ -42,8 +45,15 @@ class Latents(NamedTuple):
 
 
 class Encoder(ABC):
+    """Turns videos and captions into a transformer's inputs, and its latents into videos.
+
+    Attributes:
+        decodes_fast: it has Wan's VAE, and runs that in 16 bits.
+    """
+
     latents: Latents
     spec: PipelineSpec
+    decodes_fast = False
 
     @property
     @abstractmethod
@@ -56,6 +66,10 @@ class Encoder(ABC):
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor: ...
+
+    def decode_on_all_ranks(self, latents: Tensor) -> Tensor:
+        """`decode`, for every rank to call. They share the work if it `decodes_fast`."""
+        return self.decode(latents)
 
     @abstractmethod
     def embed(self, caption: str) -> Tensors:
@@ -106,6 +120,7 @@ class Pretrained(Encoder):
     def __init__(self, name: str, image: bool = False) -> None:
         self.name, self.device, self.spec = name, best_device(), spec_for(name, image)
         self.latents = Latents(*self.spec.latent_space())
+        self.decodes_fast = self.spec.VAE.__name__ == WAN_VAE
         self._parts: dict[tuple[str, ...], Any] = {}
 
     @cached_property
@@ -145,9 +160,13 @@ class Pretrained(Encoder):
     def encode(self, video: Tensor) -> Tensor:
         return self.spec.encode(self.vae, video.to(self.device) / 127.5 - 1)
 
+    def decode_on_all_ranks(self, latents: Tensor) -> Tensor:
+        return self.decode(latents, all_ranks())
+
     @torch.no_grad()
-    def decode(self, latents: Tensor) -> Tensor:
-        pixels = self.spec.decode(self.vae, latents)
+    def decode(self, latents: Tensor, ranks: Transport | None = None) -> Tensor:
+        with fast_decoding(self.vae, ranks) if self.decodes_fast else nullcontext():
+            pixels = self.spec.decode(self.vae, latents)
         if not pixels.isfinite().all():
             raise FloatingPointError("the VAE gave values that are not finite")
         return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)

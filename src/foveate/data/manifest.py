@@ -1,18 +1,22 @@
 """A data set's clips and captions, in whichever of the common layouts it has."""
 
-from collections.abc import Collection, Iterator
+import csv
+import io
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from foveate.data import pictures
 from foveate.data.tables import CAPTION_COLUMNS, Record, each_of, read_records, read_text
 from foveate.data.tables import SUFFIXES as _TABLE_SUFFIXES
+from foveate.files import write_text
 from foveate.progress import say, some_of
 
 _PATH_COLUMNS = ("file_name", "filename", "video_path", "video", "path", "image_path", "image")
 _WEBVID_COLUMNS = {"videoid", "page_dir", "name"}
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt")
 _EMPTY = "the caption is empty, so this clip is trained without one"
+CAPTIONS = "metadata.csv"
 VIDEO_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 
 
@@ -33,6 +37,13 @@ def read_manifest(source: Path) -> list[Clip]:
     if not clips:
         raise ValueError(f"{source} lists no clips")
     return clips
+
+
+def write_captions(folder: Path, captions: Mapping[str, str]) -> None:
+    """Write the folder's `CAPTIONS`, from each clip's file name and caption."""
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows([("file_name", "caption"), *captions.items()])
+    write_text(folder / CAPTIONS, table.getvalue())
 
 
 def _files(folder: Path) -> dict[str, Path]:

@@ -1,14 +1,12 @@
 """Clips of moving shapes, for a demo without footage."""
 
-import csv
-import io
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from foveate.data.manifest import write_captions
 from foveate.data.video import write_video
-from foveate.files import write_text
 
 _COLOURS = {
     "red": (225, 45, 45),
@@ -43,11 +41,9 @@ def _render(scene: tuple[str, str, str, str], frames: int, height: int, width: i
 
 def render_clips(folder: Path, frames: int, height: int, width: int, fps: float) -> None:
     """Write the clips and their `metadata.csv`."""
-    table = io.StringIO()
-    rows = csv.writer(table, lineterminator="\n")
-    rows.writerow(["file_name", "caption"])
+    captions = {}
     for scene in _SCENES:
         name = f"{scene[0]}_{scene[1]}.mp4"
         write_video(folder / name, _render(scene, frames, height, width), fps)
-        rows.writerow([name, "A {} {} moves {} on a {} ground.".format(*scene)])
-    write_text(folder / "metadata.csv", table.getvalue())
+        captions[name] = "A {} {} moves {} on a {} ground.".format(*scene)
+    write_captions(folder, captions)

@@ -20,6 +20,13 @@ def gathered(transport: Transport, x: Tensor) -> Tensor:
     return torch.stack(transport.uncounted.gather(x))
 
 
+def first_text(transport: Transport, text: str, device: torch.device) -> str:
+    """The first rank's `text`."""
+    own = torch.tensor([*text.encode()], dtype=torch.uint8, device=device)
+    sizes = gathered(transport, torch.tensor([len(own)], device=device))[:, 0].tolist()
+    return bytes(transport.uncounted.gather(own, sizes=sizes)[0].tolist()).decode()
+
+
 def digest(text: str) -> int:
     """Short enough for a float64."""
     return int(hashlib.sha256(text.encode()).hexdigest()[:12], 16)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from foveate.devices import Architecture
 from foveate.distributed import agreement
 from foveate.distributed.division import Division
 from foveate.distributed.parts import Parts
@@ -26,6 +27,7 @@ from foveate.policy.priors import Digest
 from foveate.policy.setup import RankLoad
 from foveate.policy.shapes import CallShape, Device
 from foveate.policy.splits import Split, named_splits
+from foveate.policy.timings import NamedTimings
 
 _MOVED = 0.02  # of the keys that are fetched; less is not worth a new plan
 
@@ -52,6 +54,7 @@ class Group:
         self.last: Division | None = None
         self.cap = config.remote_keys or 1.0
         self._weakest: list[float] | None = None
+        self._timings: str | None = None
         self._independent_groups: dict[int, dict[Split, float]] = {}
 
     def teams(self, halved: bool) -> tuple[tuple[int, ...], ...]:
@@ -71,8 +74,7 @@ class Group:
     def weakest(self, own: Device, device: torch.device) -> Device:
         """The least that any rank's GPU offers, so that all plan alike. `own` is this rank's."""
         if self._weakest is None:
-            hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-            card = hopper, own.flops or 0, own.memory or 0
+            card = own.architecture is Architecture.HOPPER, own.flops or 0, own.memory or 0
             nodes, self._weakest = agreement.surroundings(self.everyone, device, card)
             self.nodes = self.nodes or nodes
             if (memory := self._weakest[2]) and "card" not in self.cluster.model_fields_set:
@@ -80,7 +82,16 @@ class Group:
                 self.cluster = self.cluster.model_copy(update={"card": known})
         all_hopper, flops, memory = self._weakest
         backend = TRITON if own.backend is HOPPER and not all_hopper else own.backend
-        return Device(backend, flops or None, memory or None)
+        architecture = Architecture.HOPPER if all_hopper else Architecture.OTHER
+        return Device(backend, flops or None, memory or None, architecture)
+
+    def first_timings(self, own: NamedTimings | None, device: torch.device) -> NamedTimings | None:
+        """The first rank's, so that all plan alike."""
+        if self._timings is None:
+            self._timings = agreement.first_text(
+                self.everyone, own.as_text() if own else "", device
+            )
+        return NamedTimings.from_text(self._timings) if self._timings else None
 
     def _job(self, shape: CallShape, unit: int, members: Sequence[int], backward: bool) -> Job:
         nodes = tuple(self.nodes[rank] for rank in members)

@@ -105,10 +105,10 @@ class PartPlacement(HeadPlacement):
         self.rows = max(1, self.size)
         self._counted = False  # a recomputation and the backward pass fetch the same keys again
 
-    def select(self, q: Tensor, k: Tensor, selector: Selector, keep: Tensor) -> Tensor:
+    def select(self, inputs: Triple, selector: Selector, keep: Tensor) -> Tensor:
         own = self.heads.narrow(keep, -1)[..., None]
         selector = narrowed(selector, self.heads)
-        return select_across(self.transport, self.parts, q, k, selector, own, self.cap)
+        return select_across(self.transport, self.parts, *inputs[:2], selector, own, self.cap)
 
     def probe(self, inputs: Triple, backend: AttentionBackend) -> Tensor:
         """The queries go to every part's keys, which takes far fewer bytes than the reverse."""

@@ -1,13 +1,17 @@
 """The files and options that users add to a checkpoint, for any pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName
+from diffusers.models.attention_dispatch import (
+    AttentionBackendName,
+    attention_backend,
+    dispatch_attention_fn,
+)
 
 from foveate.data import runs
 from foveate.devices import best_device
@@ -19,6 +23,26 @@ from foveate.pipelines.loras import Lora
 from foveate.pipelines.schedulers import rescheduled
 
 _IN_FULL = "lora_", "norm", "embed", "proj_out"  # layers that stay out of 8 bits
+
+
+def _backend_named(name: str) -> AttentionBackendName:
+    if name not in (names := [each.value for each in AttentionBackendName]):
+        raise ValueError(f"--attention-backend must be one of {', '.join(names)}")
+    return AttentionBackendName(name)
+
+
+def dense_kernel_named(name: str) -> Callable[..., torch.Tensor]:
+    """diffusers' attention with the backend of this name."""
+    backend = _backend_named(name)
+
+    def attend(*inputs: torch.Tensor) -> torch.Tensor:
+        try:
+            with attention_backend(backend):
+                return dispatch_attention_fn(*inputs)
+        except RuntimeError as error:  # which is how diffusers says that a package is missing
+            raise ValueError(f"--attention-backend {name} cannot run: {error}") from None
+
+    return attend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +58,7 @@ class Additions:
     attention_backend: str | None = None
     compile: bool = False
     offload: str = "auto"
+    fast_decode: bool = True
 
     def __post_init__(self) -> None:
         for path in self.transformer_file:
@@ -48,9 +73,8 @@ class Additions:
             raise ValueError(
                 f"--scheduler takes a class of diffusers, like UniPCMultistepScheduler, not {name}"
             )
-        backends = [each.value for each in AttentionBackendName]
-        if self.attention_backend not in (None, *backends):
-            raise ValueError(f"--attention-backend must be one of {', '.join(backends)}")
+        if self.attention_backend is not None:
+            _backend_named(self.attention_backend)
         if self.fp8 and self.compile:
             raise ValueError("diffusers' 8-bit layers cannot be compiled; drop --fp8 or --compile")
         if self.offload not in memory.OFFLOADS:

@@ -24,6 +24,7 @@ def calibrate(
     *,
     decode: Decode | None = None,
     spec: ModelSpec | None = None,
+    fast_decode: bool = False,
     **settings: object,
 ) -> Calibration:
     """Find the fastest plan whose videos reach a PSNR to the dense ones.
@@ -34,7 +35,7 @@ def calibrate(
 
     The other arguments are those of `compare`. It takes the work of at most 8 dense videos.
     """
-    subject = of_pipeline(pipeline, requests, decode, config, spec)
+    subject = of_pipeline(pipeline, requests, decode, config, spec, fast_decode=fast_decode)
     return calibrate_subject(subject, changed(subject.config, **settings), target)
 
 

@@ -51,6 +51,7 @@ def compare(
     fps: float = 16,
     spec: ModelSpec | None = None,
     calibration: Calibration | str | os.PathLike[str] | None = None,
+    fast_decode: bool = False,
     **settings: object,
 ) -> dict[str, Any]:
     """Make each video with the pipeline as it is and with Foveate, and return how they compare.
@@ -61,10 +62,11 @@ def compare(
         out: the folder for the figures, the videos side by side, and a page that shows them.
         decode: turns one video's latents into uint8 `[frames, height, width, 3]`, in place of the
             pipeline's own decoding.
+        fast_decode: as in `apply`, but for both videos.
 
     The other arguments are those of `apply`. An earlier `apply` is removed.
     """
-    subject = of_pipeline(pipeline, requests, decode, config, spec, fps)
+    subject = of_pipeline(pipeline, requests, decode, config, spec, fps, fast_decode)
     return compare_subject(subject, *calibrated(subject.config, calibration, settings), Path(out))
 
 

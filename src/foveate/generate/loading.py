@@ -14,6 +14,7 @@ from foveate.generate.requests import Request, request_for
 from foveate.generate.samplers import Sampler, accelerated, saved_config
 from foveate.generate.subjects import Subject, of_pipeline, of_sampler
 from foveate.generate.whole import WholePipeline
+from foveate.integrations.decoding import can_decode_fast
 from foveate.pipelines import SPECS, weights
 from foveate.pipelines.loras import Lora
 from foveate.pipelines.sources import find_pipeline, load_model
@@ -56,6 +57,7 @@ def _sampler(model: runs.Model, encoder: Encoder, additions: Additions) -> Sampl
         else load_model(spec.MODEL.model_class, *model.place(n + 1), dtype)
         for n in range(count)
     }
+    encoder.decodes_fast &= additions.fast_decode
     sampler = Sampler(transformers, encoder, model.recipe)
     additions.equip(sampler.pipeline, dtype)
     sampler.fps, sampler.saved = additions.fps or sampler.fps, _with_settings(model.name, additions)
@@ -94,7 +96,10 @@ def load_subject(
         calls = [whole.call(each, argument, additions.fps) for each in given]
         loaded, saved = whole.load(additions, video), _with_settings(name, additions)
         loaded.set_progress_bar_config(desc=title, disable=not (title and is_speaker()))
-        subject = of_pipeline(loaded, calls, fps=whole.fps(calls[0], additions.fps))
+        fast = additions.fast_decode and can_decode_fast(loaded.vae)
+        subject = of_pipeline(
+            loaded, calls, fps=whole.fps(calls[0], additions.fps), fast_decode=fast
+        )
         applying = functools.partial(accelerated, loaded, saved)
         return subject._replace(accelerated=applying, config=saved_config(saved))
     model = runs.find_model(name)

@@ -110,10 +110,11 @@ class Sampler:
             raise FloatingPointError("the model gave values that are not finite")
         return latents
 
-    def decode(self, latents: Tensor, request: Request) -> Tensor:
+    def decode(self, latents: Tensor, request: Request, on_all_ranks: bool = False) -> Tensor:
         """The video, as uint8 `[frames, height, width, 3]` on the CPU."""
+        decode = self.encoder.decode_on_all_ranks if on_all_ranks else self.encoder.decode
         # CogVideoX's VAE repeats the first frame of some lengths.
-        return self.encoder.decode(latents)[-request.frames :].cpu()
+        return decode(latents)[-request.frames :].cpu()
 
     def __call__(self, request: Request, title: str = "Generating") -> Tensor:
         return self.decode(self.denoise(request, title), request)

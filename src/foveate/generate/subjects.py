@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +15,9 @@ from torch import Tensor
 
 from foveate import ranks
 from foveate.integrations.apply import attach
+from foveate.integrations.decoding import all_ranks, fast_decoding, vae_to_speed_up
 from foveate.integrations.spec import ModelSpec
+from foveate.ops.attention import check_flag
 from foveate.policy.config import Config
 from foveate.runtime import stored
 from foveate.runtime.handle import Handle
@@ -39,18 +42,22 @@ class Case(NamedTuple):
         denoise: runs it, in its own count of steps or in another.
         decode: turns what that gave into the video.
         prepare: does beforehand what is to be no part of its time.
+        decodes_on_all_ranks: the ranks share the work of `decode`, so each must call it.
     """
 
     about: dict[str, Any]
     denoise: Callable[[int | None], Tensor]
     decode: Decode
     prepare: Callable[[], object] = lambda: None
+    decodes_on_all_ranks: bool = False
 
     def video(self, steps: int | None = None) -> Tensor:
         return self.finish(self.denoise(steps))
 
     def finish(self, denoised: Tensor) -> Tensor:
-        """The video on the CPU. Of several ranks the first alone decodes it, and has it."""
+        """The video on the CPU. Of several ranks, only the first is sure to have it."""
+        if self.decodes_on_all_ranks:
+            return self.decode(denoised).cpu()
         videos = []
         ranks.first(lambda: videos.append(self.decode(denoised).cpu()))
         return videos[0] if videos else torch.empty(0)
@@ -81,12 +88,14 @@ def of_sampler(
                 dataclasses.replace(request, steps=steps or request.steps), title
             )
 
-        decode = functools.partial(sampler.decode, request=request)
+        together = sampler.encoder.decodes_fast
+        decode = functools.partial(sampler.decode, request=request, on_all_ranks=together)
         return Case(
             dataclasses.asdict(request),
             denoise,
             decode,
             functools.partial(sampler.prepare, request),
+            together,
         )
 
     cases = [*map(case, requests)]
@@ -100,6 +109,7 @@ def of_pipeline(
     config: Config | str | os.PathLike[str] | None = None,
     spec: ModelSpec | None = None,
     fps: float = 16,
+    fast_decode: bool = False,
 ) -> Subject:
     """The arguments are those of `foveate.compare`."""
     if isinstance(requests, (str, Mapping)) or not (requests := list(requests)):
@@ -112,11 +122,20 @@ def of_pipeline(
     def accelerated(config: Config, variant: Variant) -> Handle:
         return attach(pipeline, config, None, *folders, variant=variant, spec=spec)
 
-    cases = [_case(pipeline, request, seed, decode) for seed, request in enumerate(requests)]
+    check_flag("fast_decode", fast_decode)
+    vae = vae_to_speed_up(pipeline) if fast_decode else None
+    cases = [_case(pipeline, each, seed, decode, vae) for seed, each in enumerate(requests)]
     return Subject(pipeline, cases, accelerated, settings, fps)
 
 
-def _case(pipeline: Any, given: Mapping[str, Any] | str, seed: int, decode: Decode | None) -> Case:
+def _case(
+    pipeline: Any,
+    given: Mapping[str, Any] | str,
+    seed: int,
+    decode: Decode | None,
+    fast_vae: object,
+) -> Case:
+    """Any `fast_vae` decodes inside the pipeline, on all ranks."""
     if not isinstance(given, (str, Mapping)):
         raise TypeError(f"a request must be a prompt or a dict, not {type(given).__name__}")
     request = {"prompt": given} if isinstance(given, str) else dict(given)
@@ -127,14 +146,16 @@ def _case(pipeline: Any, given: Mapping[str, Any] | str, seed: int, decode: Deco
         raise ValueError("a request must make one video, with one prompt and one generator")
     generator = copy.deepcopy(generator)  # its owner may go on using it
     modular = hasattr(pipeline, "blocks")
-    request["output_type"] = "latent" if decode or (ranks.rank() and not modular) else "np"
+    leaves_decoding = ranks.rank() and not modular and fast_vae is None
+    request["output_type"] = "latent" if decode or leaves_decoding else "np"
 
     def denoise(steps: int | None) -> Tensor:
         call = {**request, "generator": copy.deepcopy(generator)}
         call |= {"num_inference_steps": steps} if steps else {}
-        if modular:
-            return pipeline(**call, output="latents" if decode else "videos")[0]
-        return pipeline(**call)[0][0]
+        with nullcontext() if fast_vae is None else fast_decoding(fast_vae, all_ranks()):
+            if modular:
+                return pipeline(**call, output="latents" if decode else "videos")[0]
+            return pipeline(**call)[0][0]
 
     about = {name: request.get(key) for key, name in _ABOUT.items()}
     about |= {"prompt": about["prompt"] or f"request {seed + 1}", "seed": generator.initial_seed()}

@@ -12,6 +12,7 @@ from torch import nn
 from foveate.integrations.residency import resident_bytes_of
 from foveate.integrations.spec import ModelSpec
 from foveate.integrations.video_attention import VideoAttention
+from foveate.ops.attention import check_flag
 from foveate.policy.config import Config, changed
 from foveate.runtime.calibration import Calibration, with_calibration
 from foveate.runtime.handle import Handle
@@ -44,6 +45,7 @@ def apply(
     group: "ProcessGroup | DeviceMesh | None" = None,
     spec: ModelSpec | None = None,
     calibration: Calibration | str | os.PathLike[str] | None = None,
+    fast_decode: bool = False,
     **settings: object,
 ) -> Handle:
     """Make a diffusers pipeline or transformer faster, in place.
@@ -56,6 +58,8 @@ def apply(
             are divided. Every rank passes the whole input, and gets the whole output.
         spec: describes a transformer that Foveate does not know.
         calibration: what `calibrate` gave, or its file. It sets `tolerance`, unless a keyword does.
+        fast_decode: also run a pipeline's Wan VAE in 16 bits with fused kernels when it decodes.
+            With a `group`, the ranks then share its tiles.
 
     Applying again replaces the earlier settings.
     """
@@ -67,7 +71,13 @@ def apply(
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config must be a foveate.Config or a folder, not {type(config).__name__}")
     config, variant = calibrated(config or Config(), calibration, settings)
-    return attach(model, config, group, *folders, variant=variant, spec=spec)
+    check_flag("fast_decode", fast_decode)
+    vae = None
+    if fast_decode:
+        from foveate.integrations.decoding import vae_to_speed_up  # which needs torch.distributed
+
+        vae = vae_to_speed_up(model)
+    return attach(model, config, group, *folders, variant=variant, spec=spec, vae=vae)
 
 
 def calibrated(
@@ -87,8 +97,9 @@ def attach(
     *folders: Path,
     variant: Variant | None = None,
     spec: ModelSpec | None = None,
+    vae: nn.Module | None = None,
 ) -> Handle:
-    """`apply`, with the states that are stored in `folders`."""
+    """`apply`, with the states that are stored in `folders`, and a `vae` that is to decode fast."""
     if spec is not None and not isinstance(spec, ModelSpec):
         raise TypeError(f"spec must be a foveate.ModelSpec, not {type(spec).__name__}")
     found = {
@@ -126,6 +137,12 @@ def attach(
     for prefix, each in found.items():
         attachments.enter_context(each.attached(runners[prefix]))
         _HANDLES[getattr(each, "attention", each.module)] = ref(handle)
+    if vae is not None:
+        from foveate.integrations.decoding import fast_decoding
+
+        own = next(iter(runners.values())).model.group
+        ranks = own.everyone.uncounted if own and own.everyone.count > 1 else None
+        attachments.enter_context(fast_decoding(vae, ranks))
     return handle
 
 

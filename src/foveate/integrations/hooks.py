@@ -19,6 +19,18 @@ Around = Callable[[Callable[..., object], tuple[object, ...], dict[str, object]]
 _Output = TypeVar("_Output")
 
 
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """A context in which one object, and not its class, has another attribute."""
+    own = vars(owner)
+    before, own[name] = {name: own[name]} if name in own else {}, value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
 def on_output(module: nn.Module, change: Callable[[_Output], _Output]) -> RemovableHandle:
     return module.register_forward_hook(torch.compiler.disable(lambda _, __, out: change(out)))
 

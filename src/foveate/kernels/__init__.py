@@ -12,6 +12,16 @@ CENTRES = 4
 SAMPLE = 4096
 """Keys from which selection estimates each softmax normaliser and each threshold."""
 
+WEIGHTED_CENTRES, WEIGHTED_SAMPLE = 8, 2048
+"""The same two for the weighted selection, whose scores are in INT8 and so cost half as much."""
+
+CLUSTERING_ROUNDS, SEED_STEP = 2, 5
+"""Its means come from so many rounds of k-means. Those start from queries that are spread evenly
+over the group, each this much further into its own stretch than the last."""
+
+WEIGHT_RANGE = 60.0
+"""The base 2 logarithm of a key's weight in that selection lies within this distance of 0."""
+
 RUN = 4096
 """Neighbours in the token order among which keys are ordered by content."""
 

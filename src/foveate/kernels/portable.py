@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveate import kernels
-from foveate.kernels.int8 import to_int8
+from foveate.kernels.int8 import key_step, to_int8
 from foveate.kernels.replay import launch
 from foveate.kernels.rows import (
     GROUP,
@@ -29,6 +29,7 @@ from foveate.kernels.rows import (
 from foveate.kernels.sums import Sums
 from foveate.kernels.work import Call, Work
 
+ROUNDS_VALUES = False
 _LIST = tl.constexpr(256)
 _SIZES = ["heads", "groups", "words", "shared_keys", "pooled", "items"]
 
@@ -43,12 +44,12 @@ class _Tiles(NamedTuple):
 # By padded head size, for GPUs with at least 227, 163 and 99 KiB of shared memory.
 _FORWARD = {
     64: (_Tiles(128, 128, 8, 3), _Tiles(128, 64, 4, 3), _Tiles(128, 64, 4, 3)),
-    128: (_Tiles(128, 128, 8, 3), _Tiles(128, 64, 8, 3), _Tiles(128, 32, 8, 3)),
+    128: (_Tiles(128, 128, 8, 3), _Tiles(128, 64, 8, 3), _Tiles(128, 32, 4, 3)),
     256: (_Tiles(128, 64, 8, 2), _Tiles(64, 32, 4, 3), _Tiles(64, 32, 4, 2)),
 }
 _BACKWARD = {
     64: (_Tiles(128, 64, 8, 3), _Tiles(128, 64, 8, 3), _Tiles(128, 32, 8, 2)),
-    128: (_Tiles(128, 64, 8, 3), _Tiles(128, 32, 8, 2), _Tiles(64, 32, 8, 2)),
+    128: (_Tiles(128, 64, 8, 3), _Tiles(128, 32, 8, 2), _Tiles(64, 32, 4, 2)),
     256: (_Tiles(64, 32, 8, 2), _Tiles(32, 32, 8, 2), _Tiles(32, 16, 4, 2)),
 }
 
@@ -113,7 +114,7 @@ def _forward(
     shared_keys: tl.tensor, pooled: tl.tensor,
     schedule: tl.tensor, items: tl.tensor, tickets: tl.tensor,
     lists: tl.tensor, bias_lists: tl.tensor,
-    out: tl.tuple, lse: tl.tuple, peaks: tl.tuple, steps: tl.tensor,
+    out: tl.tuple, lse: tl.tuple, peaks: tl.tuple, key_scales: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     ticket = tl.program_id(0)
@@ -129,13 +130,13 @@ def _forward(
         for first in range(0, GROUP, QUERIES):
             rows = tl.load(query_order + group * GROUP + first + tl.arange(0, QUERIES))
             own_rows = load_rows(q, sample, head, rows, DIM, WIDTH)
-            if steps is None:
+            if key_scales is None:
                 queries, scale = own_rows, LOG2E * DIM**-0.5
             else:
                 wide = own_rows.to(tl.float32)
                 step = tl.maximum(tl.max(tl.abs(wide), 1), 1e-8)[:, None] / 127
                 queries = to_int8(wide / step)
-                scale = step * tl.load(steps + item // groups) * (LOG2E * DIM**-0.5)
+                scale = step * key_step(key_scales, item // groups, WIDTH) * (LOG2E * DIM**-0.5)
             # A finite start keeps a tile of nothing but padding from giving NaN.
             state = (
                 tl.zeros([QUERIES, WIDTH], tl.float32),
@@ -270,7 +271,9 @@ def _launch(kernel: Any, tiles: _Tiles, work: Work, *own: object) -> None:
 
 def forward(work: Work, out: Tensor, lse: Tensor, peak: Tensor) -> None:
     tiles = _tiles(_FORWARD, work.call.q)
-    _launch(_forward, tiles, work, *map(strided, (out, lse, peak)), work.steps)
+    if work.key_scales is not None and tiles == _FORWARD[128][2]:
+        tiles = _Tiles(128, 64, 8, 2)  # which leaves room for two programs only in INT8
+    _launch(_forward, tiles, work, *map(strided, (out, lse, peak)), work.key_scales)
 
 
 def additions_per_group(call: Call) -> int:

@@ -1,5 +1,6 @@
-"""An affine map of each head's rows, added to them in one pass. `ops.repair` says what for."""
+"""Fits an affine map of each head's rows, and adds it to them. `ops.repair` says what for."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,6 +9,75 @@ from foveate.kernels.replay import launch, replayed
 from foveate.kernels.rows import load_rows, padded, row_starts, strided
 
 _ROWS = tl.constexpr(64)
+_COLUMNS = tl.constexpr(32)  # of a head's weights, that one program fits
+_ITERATIONS = tl.constexpr(16)  # the ridge keeps the condition number below the head size
+
+LARGEST_FITTED = 128
+"""The head size up to which `fit` finds room in shared memory."""
+
+
+@triton.jit
+def _pairs(
+    sparse: tl.tuple, exact: tl.tuple, at: tl.tuple, start: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Some rows of the output, some columns of their errors, and which rows exist."""
+    sample, head, columns, count = at
+    rows = start + tl.arange(0, _ROWS)
+    rows = tl.where(rows < count, rows, -1)
+    real = (rows[:, None] >= 0) & (columns[None, :] < DIM)
+    wanted = tl.load(row_starts(exact, sample, head, rows)[:, None] + columns, real, other=0.0)
+    had = tl.load(row_starts(sparse, sample, head, rows)[:, None] + columns, real, other=0.0)
+    x = load_rows(sparse, sample, head, rows, DIM, WIDTH).to(tl.float32)
+    return x, wanted.to(tl.float32) - had.to(tl.float32), rows[:, None] >= 0
+
+
+@triton.jit(do_not_specialize=["heads", "count"])
+def _fit(
+    sparse: tl.tuple, exact: tl.tuple, weights: tl.tensor, biases: tl.tensor,
+    heads: tl.tensor, count: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Solves the ridge regression by conjugate gradients, for each column on its own."""
+    lane, inner = tl.program_id(0) // (WIDTH // _COLUMNS), tl.arange(0, WIDTH)
+    columns = tl.program_id(0) % (WIDTH // _COLUMNS) * _COLUMNS + tl.arange(0, _COLUMNS)
+    at = lane // heads, lane % heads, columns, count
+    mean, mean_error = tl.zeros([WIDTH], tl.float32), tl.zeros([_COLUMNS], tl.float32)
+    for start in range(0, count, _ROWS):
+        x, error, _ = _pairs(sparse, exact, at, start, DIM, WIDTH)
+        mean, mean_error = mean + tl.sum(x, 0) / count, mean_error + tl.sum(error, 0) / count
+    spread, rest = tl.zeros([WIDTH, WIDTH], tl.float32), tl.zeros([WIDTH, _COLUMNS], tl.float32)
+    for start in range(0, count, _ROWS):
+        x, error, real = _pairs(sparse, exact, at, start, DIM, WIDTH)
+        x = tl.where(real, x - mean[None, :], 0.0)
+        spread, rest = tl.dot(x.T, x, spread), tl.dot(x.T, error - mean_error[None, :], rest)
+    ridge = tl.sum(tl.where(inner[:, None] == inner[None, :], spread, 0.0)) / DIM
+    spread, rest = spread * (1 / tl.maximum(ridge, 1e-20)), rest * (1 / tl.maximum(ridge, 1e-20))
+
+    solution, direction, square = tl.zeros_like(rest), rest, tl.sum(rest * rest, 0)
+    for _ in range(_ITERATIONS):
+        moved = tl.dot(spread, direction, direction)
+        length = (square / tl.maximum(tl.sum(direction * moved, 0), 1e-30))[None, :]
+        solution, rest = solution + length * direction, rest - length * moved
+        before, square = square, tl.sum(rest * rest, 0)
+        direction = rest + (square / tl.maximum(before, 1e-30))[None, :] * direction
+    solution = solution.to(weights.dtype.element_ty)
+    to = weights + lane * DIM * DIM + inner[:, None] * DIM + columns[None, :]
+    tl.store(to, solution, (inner[:, None] < DIM) & (columns[None, :] < DIM))
+    bias = mean_error - tl.sum(mean[:, None] * solution.to(tl.float32), 0)
+    tl.store(biases + lane * DIM + columns, bias, columns < DIM)
+
+
+@replayed
+def fit(sparse: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+    """As `ops.repair.fit`. The last axes must be contiguous."""
+    batch, count, heads, dim = sparse.shape
+    weights = sparse.new_empty(batch, heads, dim, dim)
+    biases = sparse.new_empty(batch, heads, 1, dim, dtype=torch.float32)
+    launch(
+        _fit, batch * heads * padded(dim) // _COLUMNS.value, strided(sparse), strided(exact),
+        weights, biases, heads, count, dim, padded(dim), num_warps=8, num_stages=1,
+    )  # fmt: skip
+    return weights, biases
 
 
 @triton.jit(do_not_specialize=["heads", "tokens"])

@@ -25,7 +25,7 @@ _ALIGNMENT = 256
 
 def launch(kernel: Any, programs: int, *arguments: object, **options: int) -> None:
     """Run a Triton kernel. A tensor among the `arguments` stands alone, or first in a tuple."""
-    compiled = kernel[(programs,)](*arguments, **options)
+    compiled = kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
     if (launches := _RECORDED.get()) is not None:
         launches.append((_launcher(compiled, programs), arguments))
 

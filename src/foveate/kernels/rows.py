@@ -1,6 +1,7 @@
 """What the Triton kernels share: addressing rows of strided tensors, and reading selections."""
 
 import functools
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -23,12 +24,26 @@ class Card(NamedTuple):
     major: int
 
 
+_CONSUMER_LIMITS: dict[str, int] = {}
+
+
+def hold_to_consumer_limits() -> None:
+    """For a benchmark: from now on use no more of a GPU than an RTX 30, 40 or 50 card has.
+
+    That is `mma.sync`, `cp.async` and 99 KiB of shared memory. No kernel may have run yet.
+    """
+    os.environ["DISABLE_MMA_V3"] = "1"  # Triton's own switch
+    _CONSUMER_LIMITS.update(shared_memory=99 * 1024, major=8)
+    card.cache_clear()
+
+
 @functools.cache
 def card(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
         return Card(2, 227 * 1024, 9)
     found: Any = torch.cuda.get_device_properties(device)
-    return Card(found.multi_processor_count, found.shared_memory_per_block_optin, found.major)
+    own = Card(found.multi_processor_count, found.shared_memory_per_block_optin, found.major)
+    return own._replace(**_CONSUMER_LIMITS)
 
 
 def aligned(x: Tensor) -> Tensor:

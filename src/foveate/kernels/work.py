@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveate.kernels.int8 import rounded
-from foveate.kernels.pool import Shared, pool
+from foveate.kernels.int8 import Rounded
+from foveate.kernels.pool import Shared
 from foveate.kernels.replay import launch
 from foveate.kernels.rows import count_bits
 
@@ -36,7 +36,7 @@ class Work(NamedTuple):
         counts: of each item's keys.
         schedule: the order in which the items are taken.
         tickets: a zero, with which a kernel counts the items that it has taken.
-        steps: if k and the shared keys are int8, the value of one step in each lane.
+        key_scales: if k and the shared keys are int8, their `Rounded.scales`.
     """
 
     call: Call
@@ -44,7 +44,7 @@ class Work(NamedTuple):
     counts: Tensor
     schedule: Tensor
     tickets: Tensor
-    steps: Tensor | None
+    key_scales: Tensor | None
 
 
 @triton.jit(do_not_specialize=["words"])
@@ -103,15 +103,13 @@ def _schedule(
         next_usual += _GROUPS - tl.sum(stands_out)
 
 
-def prepare(call: Call, with_longest: bool = False, int8: bool = False) -> Work:
-    """`with_longest` asks for `Shared.longest`, and `int8` rounds the keys."""
-    shared, steps = pool(call.k, call.v, *call[5:], with_longest, int8), None
-    if int8:
-        k, shared_k, steps = rounded(call.k, shared)
-        call, shared = call._replace(k=k), shared._replace(k=shared_k)
+def prepare(call: Call, shared: Shared, keys: Rounded | None = None) -> Work:
+    """With rounded `keys`, attention is in INT8."""
+    if keys is not None:
+        call, shared = call._replace(k=keys.rows), shared._replace(k=keys.shared)
     batch, heads, groups, words = call.selection.shape
     counts, tickets = call.selection.new_empty(batch, heads, groups), call.selection.new_empty(1)
     schedule = counts.new_empty(counts.numel(), dtype=torch.int64)
     launch(_count, counts.numel(), call.selection, counts, words)
     launch(_schedule, batch * heads, counts, schedule, tickets, batch * heads, groups)
-    return Work(call, shared, counts, schedule, tickets, steps)
+    return Work(call, shared, counts, schedule, tickets, None if keys is None else keys.scales)

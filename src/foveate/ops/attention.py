@@ -5,11 +5,10 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from foveate.kernels import GROUP
 from foveate.ops.backends import AUTO, backend_named
 from foveate.ops.dense import dense_attention
 from foveate.ops.order import Grid, key_mask, layout_of
-from foveate.ops.selection import keep_for_mass, select
+from foveate.ops.selection import keep_for_mass, select, select_and_attend, with_text_queries
 from foveate.ops.sparse import attend, attend_in_int8, wants_gradients
 from foveate.ops.tracing import is_traced
 
@@ -45,8 +44,9 @@ def attention(
             them.
         text_first: the text comes before the video, not after it.
         text_mask: bool `[batch, text_tokens]`, false for text keys that are padding.
-        backend: "auto", "reference", "triton" or "hopper".
-        int8: multiply q and k in INT8, which is faster and adds an error of about 1%. It has
+        backend: "auto", "reference", "hopper", "ampere", "triton" or "kitchen".
+        int8: multiply q and k in INT8, which is faster and adds an error of about 1%. With
+            `keep` and `tail` it also chooses the keys as generation does, which errs less. It has
             no backward pass.
 
     Returns:
@@ -63,6 +63,8 @@ def attention(
     check_flag("int8", int8)
     if int8 and wants_gradients(q, k, v):
         raise ValueError("int8 has no backward pass; call it under torch.no_grad()")
+    if not chosen.has_backward and wants_gradients(q, k, v):
+        raise ValueError(f"backend={backend!r} has no backward pass; call it under torch.no_grad()")
     if q.numel() == 0:
         return q + k + v
 
@@ -81,9 +83,9 @@ def attention(
         shares = keep_for_mass(q.detach(), k.detach(), layout.keys, video, held)[:, :, None]
     else:
         shares = _share(q, DEFAULT_KEEP if keep is None else keep)
-    if text_tokens > 0:
-        position = torch.arange(0, layout.queries.shape[0], GROUP, device=q.device)
-        shares = torch.where(position < video, shares, 1.0)
+    shares = with_text_queries(shares, layout)
+    if int8 and tail and mass is None:
+        return select_and_attend((q, k, v), layout, shares, True, chosen)
     selection = select(q, k, layout, shares, chosen)
     if int8:
         return attend_in_int8(q, k, v, selection, layout, tail, chosen)

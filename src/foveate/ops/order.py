@@ -54,7 +54,7 @@ def cube_order(grid: Grid, stretch: float = 1.0) -> Tensor:
     Other grids give near-cubes, with no padding between them. `stretch` makes runs that many
     times as long in time as they are wide: at 16, 128 tokens are 32×2×2.
     """
-    tokens = math.prod(grid)
+    tokens = int(math.prod(grid))  # the sides may be NumPy's
     position = torch.arange(tokens, device="cpu")
     coordinates = torch.stack(torch.unravel_index(position, [*map(int, grid)]), 1)
     order = position
@@ -73,6 +73,12 @@ def cube_order(grid: Grid, stretch: float = 1.0) -> Tensor:
 def whole_groups(rows: Tensor) -> Tensor:
     """`rows` as an order: int32, padded with -1."""
     return pad(rows.to(torch.int32), (0, -rows.shape[0] % GROUP), value=-1)
+
+
+@resident
+def first_rows(count: int) -> Tensor:
+    """The order of so many rows that are in order already."""
+    return whole_groups(torch.arange(count, device="cpu"))
 
 
 def spread(count: int, among: int, device: torch.device, turn: int = 0) -> Tensor:

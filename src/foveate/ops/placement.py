@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from foveate.ops.backends import AttentionBackend
-from foveate.ops.dense import attention_of_few
 from foveate.ops.order import Grid, Layout, key_mask, layout_of, spread_once, spread_rows
 from foveate.ops.selector import Selector
 from foveate.ops.sources import Source
@@ -84,6 +83,10 @@ class Placement:
     def layout(self) -> Layout:
         return self.raster_layout(self.stretch)
 
+    @property
+    def is_padded(self) -> bool:
+        return self.text is not None and self.text.padded
+
     def key_mask(self, k: Tensor) -> Tensor | None:
         """For dense attention."""
         if self.text is None or not self.text.padded:
@@ -105,21 +108,20 @@ class Placement:
     def probe(self, inputs: Triple, backend: AttentionBackend) -> Tensor:
         """Exact attention of the `probed_rows`."""
         q, k, v = inputs
-        return attention_of_few(self.probed_rows(q), k, v, self.key_mask(k))
+        return backend.attend_few((self.probed_rows(q), k, v), self.layout, self.is_padded)
 
-    def select(self, q: Tensor, k: Tensor, selector: Selector, keep: Tensor) -> Tensor:
+    def select(self, inputs: Triple, selector: Selector, keep: Tensor) -> Tensor:
         """`selector` and `keep` `[..., heads]` are for all heads."""
         own = self.heads.narrow(keep, -1)[..., None]
-        return narrowed(selector, self.heads).select(q, k, self.layout, own)
+        return narrowed(selector, self.heads).select(inputs, self.layout, own)
 
     def _source(
         self, inputs: Triple, selection: Tensor | None, selector: Selector, tail: bool
     ) -> Source:
         q, k, v = inputs
         chosen = None if selection is None else selector.for_kernels(selection, self.layout)
-        padded = self.text is not None and self.text.padded
         tail = tail and selection is not None
-        return Source(q.shape[1], k, v, self.layout, chosen, tail, selector.backend, padded)
+        return Source(q.shape[1], k, v, self.layout, chosen, tail, selector.backend, self.is_padded)
 
     def forward(
         self, inputs: Triple, selection: Tensor | None, selector: Selector, tail: bool

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from foveate.kernels import GROUP
-from foveate.ops.dense import attention_of_few
-from foveate.ops.order import Layout, key_mask, spread_once
+from foveate.ops.order import Layout, first_rows, spread_once
 from foveate.ops.placement import View
 from foveate.ops.reference import wide
 from foveate.ops.sparse import attend, attend_in_int8
@@ -29,16 +28,12 @@ def try_selections(
     """
     q, k, v, layout, selector, _ = view
     rows = rows.flatten()
-    sampled, mask = (
-        q.index_select(1, rows.clamp(min=0)),
-        key_mask(layout.text_mask, layout.text_start, k.shape[1]),
-    )
-    exact = wide(attention_of_few(sampled, k, v, mask))
+    sampled = q.index_select(1, rows.clamp(min=0))
+    exact = wide(selector.backend.attend_few((sampled, k, v), layout, padded=True))
 
     # Each selection gets its own copy of the groups, so one call tries them all.
     copies = sampled.repeat(1, selections.shape[2], 1, 1)
-    order = torch.arange(copies.shape[1], dtype=torch.int32, device=q.device)
-    layout = layout._replace(queries=order)
+    layout = layout._replace(queries=first_rows(q.device, copies.shape[1]))
     call = copies, k, v, selections.flatten(2, 3), layout, tail, selector.backend
 
     def by_selection(x: Tensor) -> Tensor:
@@ -60,5 +55,5 @@ def squared_errors(view: View, rows: Tensor, selections: Tensor, tail: bool) -> 
 def probe(view: View, shares: tuple[float, ...], tail: bool, turn: int) -> Tensor:
     """`[1 + shares, heads]`: the exact output's squared norm, then each share's squared error."""
     groups, rows = sampled_groups(view.layout, turn)
-    selections = view.selector.try_shares(view.q, view.k, view.layout, groups, shares)
+    selections = view.selector.try_shares(view[:3], view.layout, groups, shares)
     return squared_errors(view, rows, selections, tail)

@@ -7,8 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate.kernels import CENTRES, GROUP, SCORE_MASK, TIE_MASK, TIE_STEP
+from foveate.kernels import (
+    CENTRES,
+    CLUSTERING_ROUNDS,
+    CUBE,
+    GROUP,
+    SCORE_MASK,
+    SEED_STEP,
+    TIE_MASK,
+    TIE_STEP,
+    WEIGHT_RANGE,
+    WEIGHTED_CENTRES,
+)
 from foveate.ops.bits import pack
+from foveate.ops.order import Layout
 from foveate.ops.reference import chunks, runs_of, wide, without_autocast
 
 
@@ -60,6 +72,34 @@ def mark(
     return torch.cat(found, 2)
 
 
+def _distances_from_means(x: Tensor, order: Tensor) -> Tensor:
+    """`[batch, heads, order]`: how far each row lies from the mean of its cube."""
+    cubes, sizes = runs_of(x, order, CUBE), (order >= 0).view(-1, CUBE, 1).sum(1, keepdim=True)
+    return (cubes - cubes.sum(3, keepdim=True) / sizes.clamp(min=1)).norm(dim=-1).flatten(2)
+
+
+@without_autocast
+def select_weighted(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, positions: Tensor, keep: Tensor
+) -> Tensor:
+    """The weighted selection, with scores in floating point."""
+    count, order = layout.video(k).shape[1], layout.keys
+    keys = wide(k[:, order[:count]]).transpose(1, 2)
+    of_keys, of_values = (_distances_from_means(x, order).clamp(min=1e-9) for x in (k, v))
+    weights = (of_keys * of_values).clamp(max=2**WEIGHT_RANGE)[:, :, None, :count]
+    wanted = (keep * len(positions)).round().clamp(1, len(positions)).long()[..., None]
+    every, found = torch.arange(count, dtype=torch.int32, device=k.device), []
+    for groups in _some_groups(keep.shape[2], keys):
+        rows = layout.queries.view(-1, GROUP)[groups].flatten()
+        means, sizes = nearest_centres(q, rows)
+        scores = key_scores(means, _normalisers(means, sizes, keys[:, :, positions]), keys)
+        ranks = _ranks(scores * weights, every)
+        best = ranks[..., positions].sort(descending=True).values
+        thresholds = best.gather(-1, wanted[:, :, groups] - 1) * (keep[:, :, groups, None] < 1)
+        found.append(pack(torch.nn.functional.pad(ranks >= thresholds, (0, len(order) - count))))
+    return torch.cat(found, 2)
+
+
 def importance(means: Tensor, normalisers: Tensor, k: Tensor) -> Tensor:
     """`[batch, heads, keys]`: each key's squared scores, summed over the groups."""
     squares = [scores.square().sum(2) for _, scores in _scored(means, normalisers, k)]
@@ -104,19 +144,38 @@ def centres(q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     return means, member.sum(-1)
 
 
+def nearest_centres(q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """As `centres`, for the weighted selection."""
+    x, real = runs_of(q, order, GROUP), (order >= 0).view(-1, GROUP)
+    labels, apart = torch.arange(WEIGHTED_CENTRES, device=q.device), GROUP // WEIGHTED_CENTRES
+    seeds = labels * apart + labels * SEED_STEP % apart
+    means, sizes = x[..., seeds, :], real[:, seeds].expand(*x.shape[:3], -1)
+    for _ in range(CLUSTERING_ROUNDS):
+        squares = means.square().sum(-1).masked_fill(sizes == 0, torch.inf)
+        nearest = (2 * x @ means.mT - squares[..., None, :]).argmax(-1)
+        member = ((nearest[..., None, :] == labels[:, None]) & real[:, None]).to(x.dtype)
+        sizes = member.sum(-1)
+        means = member @ x / sizes[..., None].clamp(min=1)
+    return means, sizes
+
+
 def scaled_logits(q: Tensor, k: Tensor) -> Tensor:
     return q * q.shape[-1] ** -0.5 @ k.mT
 
 
 def _log2_weights(means: Tensor, k: Tensor) -> Tensor:
-    return (scaled_logits(means.flatten(2, 3), k) / math.log(2)).unflatten(2, (-1, CENTRES))
+    return (scaled_logits(means.flatten(2, 3), k) / math.log(2)).unflatten(2, means.shape[2:4])
+
+
+def _normalisers(means: Tensor, sizes: Tensor, sample: Tensor) -> Tensor:
+    normalisers = (_log2_weights(means, sample) * math.log(2)).logsumexp(-1) / math.log(2)
+    return normalisers.masked_fill(sizes == 0, torch.inf)
 
 
 def means_and_normalisers(q: Tensor, order: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
     """The groups' `centres`, and their normalisers over `sample` `[batch, heads, keys, d]`."""
     means, sizes = centres(q, order)
-    normalisers = (_log2_weights(means, sample) * math.log(2)).logsumexp(-1) / math.log(2)
-    return means, normalisers.masked_fill(sizes == 0, torch.inf)
+    return means, _normalisers(means, sizes, sample)
 
 
 @without_autocast

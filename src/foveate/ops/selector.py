@@ -12,7 +12,8 @@ from foveate.ops.backends import AttentionBackend
 from foveate.ops.bits import pack
 from foveate.ops.order import Layout
 from foveate.ops.reference import without_autocast
-from foveate.ops.selection import select
+from foveate.ops.selection import select, select_weighted
+from foveate.ops.state import Triple
 
 GROUPS = (GROUP, 2 * GROUP, 4 * GROUP)
 """The sizes of a group. The kernels pad a smaller one, which costs more than its keys save."""
@@ -33,11 +34,18 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Selector(NamedTuple):
-    """`weights` are the block's predictors, if it selects by them. `group` is one of `GROUPS`."""
+    """`weights` are the block's predictors, if it selects by them. `group` is one of `GROUPS`.
+
+    A `weighted` one has neither, and makes the weighted selection.
+    """
 
     backend: AttentionBackend
     weights: Tensor | None = None
     group: int = GROUP
+    weighted: bool = False
+
+    def weighted_if_untrained(self) -> "Selector":
+        return self._replace(weighted=self.weights is None and self.span == 1)
 
     @property
     def span(self) -> int:
@@ -51,18 +59,18 @@ class Selector(NamedTuple):
         whole = pad(order, (0, -order.shape[0] % self.group), value=-1)
         return whole.view(-1, self.group)[:, _places(order.device, self.span)]
 
-    def select(self, q: Tensor, k: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+    def select(self, inputs: Triple, layout: Layout, keep: Tensor) -> Tensor:
         """A selection for each `self.group` of the video's queries. `keep` is `[..., heads, 1]`."""
-        return self._select(q, k, layout, self.scoring_rows(layout.keys), keep)
+        return self._select(inputs, layout, self.scoring_rows(layout.keys), keep)
 
     def try_shares(
-        self, q: Tensor, k: Tensor, layout: Layout, groups: Tensor, shares: tuple[float, ...]
+        self, inputs: Triple, layout: Layout, groups: Tensor, shares: tuple[float, ...]
     ) -> Tensor:
         """What the kernels' `groups` would select: `[batch, heads, shares, groups, words]`."""
         video = layout.queries[: layout.keys.shape[0]]
         rows = self.scoring_rows(video)[groups // self.span].repeat(len(shares), 1)
-        keep = torch.cat([q.new_full(groups.shape, s, dtype=torch.float32) for s in shares])
-        return self._select(q, k, layout, rows, keep).unflatten(2, (len(shares), -1))
+        keep = torch.cat([groups.new_full(groups.shape, s, dtype=torch.float32) for s in shares])
+        return self._select(inputs, layout, rows, keep).unflatten(2, (len(shares), -1))
 
     def scoring(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """What stands for q and k in the scores."""
@@ -70,9 +78,11 @@ class Selector(NamedTuple):
             return q, k
         return project(q, self.weights[0]), project(k, self.weights[1])
 
-    def _select(self, q: Tensor, k: Tensor, layout: Layout, rows: Tensor, keep: Tensor) -> Tensor:
+    def _select(self, inputs: Triple, layout: Layout, rows: Tensor, keep: Tensor) -> Tensor:
         layout = layout._replace(queries=rows.flatten())
-        return select(*self.scoring(q, k), layout, keep, self.backend)
+        if self.weighted:
+            return select_weighted(inputs, layout, keep, self.backend)
+        return select(*self.scoring(*inputs[:2]), layout, keep, self.backend)
 
     def repeated(self, selection: Tensor, groups: int) -> Tensor:
         """`selection`, with a row for each of the kernels' first `groups`."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveate.kernels import GROUP
 from foveate.ops import reference
 from foveate.ops.backends import BACKENDS, AttentionBackend
 from foveate.ops.order import Layout
@@ -67,6 +68,9 @@ def attend_forward(
     int8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The state, and each query's largest logit, by which the backward kernels bound their sums."""
+    needed = len(q), q.shape[2], len(query_order) // GROUP, len(key_order) // 32
+    if selection.shape != needed:  # the kernels would read out of bounds
+        raise ValueError(f"the selection has the shape {tuple(selection.shape)}, not {needed}")
     layout = Layout(query_order, key_order, text_mask, text_start)
     return BACKENDS[backend_name].forward((q, k, v), selection, layout, tail, int8)
 

@@ -21,7 +21,7 @@ from foveate.policy import transfers
 from foveate.policy.budget import LEAST_KEEP
 from foveate.policy.costs import Costs
 from foveate.policy.fitted import ERROR_DECAY, PROBES_APART
-from foveate.policy.layer_history import PROBE_KEEP, LayerHistory, relative
+from foveate.policy.layer_history import PROBE_KEEP, LayerHistory, mse_at, relative
 from foveate.policy.plans import Action, LayerPlan, StepPlan, dense_layer
 from foveate.policy.reasons import Reason
 from foveate.policy.setup import CallRole, Setup, has_followers, leading_share
@@ -31,6 +31,7 @@ HORIZON = 12
 """Computed steps that are looked ahead."""
 
 _NEVER = 1e30  # a price at which no error is worth any time
+_DECIDING = 2.5  # a probe that decides takes so many others' time, since the GPU waits for it
 _ACTIONS = Action.DENSE, Action.SPARSE, Action.ANCHOR, Action.REUSE
 
 
@@ -93,7 +94,8 @@ def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> tu
     elif config.mass and config.selector == "learned":
         for row, learnt in zip(least, setup.learnt.budgets, strict=False):
             np.maximum(row, learnt.keep if learnt else 0, out=row)
-    assumed = head_mse if setup.rules.uneven_heads else np.full(head_mse.shape, head_mse.mean())
+    even = np.broadcast_to(head_mse.mean(-1, keepdims=True), head_mse.shape)
+    assumed = head_mse if setup.rules.uneven_heads else even
     # A keep ratio is a head's factor times a price's. Powers are taken of those, not of the much
     # larger array of their products.
     root, slope = 1 / (1 + ERROR_DECAY), ERROR_DECAY * PROBE_KEEP**ERROR_DECAY * setup.heads
@@ -105,11 +107,25 @@ def _best_keep_ratios(setup: Setup, head_mse: Array, price_in_keys: Array) -> tu
     return keep, np.divide(head_mse, decayed, out=decayed).sum(-1) * PROBE_KEEP**ERROR_DECAY
 
 
-def _sparse_option(setup: Setup, costs: Costs, history: LayerHistory, outlook: Outlook) -> _Option:
-    """Sparse attention with no anchor. Its cost is `[steps, layers]`."""
-    price = outlook.prices[:, None] * history.cfg_gain
-    keep, mse = _best_keep_ratios(setup, history.head_mse, price / costs.per_key)
-    return _Option(costs.sparse(keep.mean(-1)) + price * mse, keep)
+def _in_best_precision(
+    setup: Setup, costs: Costs, head_mse: Array, int8_mse: Array, prices: Array, gain: Array
+) -> _Option:
+    """Sparse attention at `prices` `[steps, 1]`, in 16 bits or in INT8, whichever costs less.
+
+    `int8_mse` and the `gain` on `head_mse` are `[layers]`, and the cost is `[steps, layers]`.
+    """
+
+    def option(costs: Costs, added_mse: Array | float) -> _Option:
+        keep, mse = _best_keep_ratios(setup, head_mse, prices * gain / costs.per_key)
+        return _Option(costs.sparse(keep.mean(-1)) + prices * (gain * mse + added_mse), keep)
+
+    plain = option(costs, 0.0)
+    if not setup.int8:
+        return plain
+    int8 = option(costs.in_int8, int8_mse)
+    is_better = int8.cost < plain.cost
+    keep = np.where(is_better[..., None], int8.keep, plain.keep)
+    return _Option(np.minimum(int8.cost, plain.cost), keep)
 
 
 def _anchor_gain(setup: Setup, history: LayerHistory, age: Array) -> Array:
@@ -179,7 +195,9 @@ def _cheapest_actions(
     may_anchor = (layers < setup.storage.layers) & (setup.rules.anchors and outlook.smooth)
 
     dense = np.where(forced & ~may_anchor, np.inf, costs.dense)
-    sparse, sparse_keep = _sparse_option(setup, costs, history, outlook)
+    sparse, sparse_keep = _in_best_precision(
+        setup, costs, history.head_mse, history.int8_mse, outlook.prices[:, None], history.cfg_gain
+    )
     if setup.storage.bands:  # sparse attention with no anchor would fetch every far group
         sparse = np.where(may_anchor, np.inf, sparse)
     anchors = [_new_anchor_option(setup, costs, history, outlook, n) for n in range(len(sparse))]
@@ -258,7 +276,8 @@ def _with_int8(setup: Setup, plan: LayerPlan, int8_mse: float, price: float) -> 
 
 def has_time_to_probe(setup: Setup, step: StepPlan, earlier: Iterable[LayerPlan]) -> bool:
     """Whether a `PROBE_THEN_DECIDE` layer may probe, given what the `earlier` layers have run."""
-    saved = (setup.costs.dense - setup.costs.of_plan(ran) + ran.later_saving for ran in earlier)
+    costs = setup.costs._replace(probing=_DECIDING * setup.costs.probing)
+    saved = (costs.dense - costs.of_plan(ran) + ran.later_saving for ran in earlier)
     return step.spare_time + sum(saved) > 0
 
 
@@ -271,16 +290,19 @@ def decide_layer(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
     by_video = relative(squares, squares[:, :1].sum(2, keepdims=True))
     _, head_mse, *int8_mse = by_video[by_video[:, 1].sum(1).argmax()]
     costs, prices = setup.costs, np.array(plan.prices)
-    keep, mse = _best_keep_ratios(setup, head_mse[None], prices[:, None] / costs.per_key)
-    keep, mse = keep[:, 0], mse[:, 0]  # by step
+    int8_error = np.sum(int8_mse, keepdims=True).ravel()
+    option = _in_best_precision(
+        setup, costs, head_mse[None], int8_error, prices[:, None], np.ones(1)
+    )
+    cost, keep = option.cost[:, 0], option.keep[:, 0]  # by step
     savings = costs.dense - costs.sparse(keep.mean(-1))
-    savings[0] += costs.ordering * setup.by_content  # the probe has already ordered the keys
-    gains = savings > prices * mse
-    decided = replace(plan, prices=(), later_saving=float(savings[1:] @ gains[1:]))
+    cost[0] -= costs.ordering * setup.by_content  # the probe has already ordered the keys
+    gains = cost < costs.dense
+    decided = replace(plan, prices=(), later_saving=float(savings[1:].clip(0) @ gains[1:]))
     if plan.prices[0] == _NEVER:
         return replace(decided, action=Action.DENSE, reason=Reason.TOO_FEW_STEPS)
     if not gains[0]:
         return replace(decided, action=Action.DENSE, reason=Reason.TOO_INACCURATE)
-    ratios, error = tuple(keep[0].tolist()), math.sqrt(mse[0])
+    ratios, error = tuple(keep[0].tolist()), math.sqrt(mse_at(head_mse, keep[0]))
     sparse = replace(decided, action=Action.SPARSE, keep=ratios, error=error)
-    return _with_int8(setup, sparse, float(np.sum(int8_mse)), plan.prices[0])
+    return _with_int8(setup, sparse, float(int8_error[0]), plan.prices[0])

@@ -46,7 +46,7 @@ class Config:
         cache_gib: what the attention cache may take on each GPU. By default, 40% of what the
             weights leave.
         offload_gib: what it may keep in host memory beyond that. By default, twice as much.
-        backend: "auto", "reference", "triton" or "hopper".
+        backend: "auto", "hopper", "ampere", "triton", "kitchen" or "reference".
         layout: with a group, what its ranks exchange: "auto", "heads" or "sequence". With
             "heads:4" each 4 consecutive ranks exchange heads, and those sets exchange keys;
             "sequence:4" is the reverse.
@@ -54,6 +54,7 @@ class Config:
         remote_keys: the largest share of other ranks' keys that a rank fetches. The tail covers the
             rest, so the result then depends on the layout.
         split_guidance: in generation, run each CFG branch on half of the ranks.
+        costs: a file from `foveate doctor`, whose times replace the cautious ones for this GPU.
     """
 
     keep: float | None = None
@@ -73,6 +74,7 @@ class Config:
     cluster: str | None = None
     remote_keys: float | None = None
     split_guidance: bool = False
+    costs: str | None = None
 
     def __post_init__(self) -> None:
         check_budget(self.keep, self.mass)
@@ -104,10 +106,11 @@ class Config:
             raise ValueError(
                 f"layout must be auto, heads, sequence, heads:N or sequence:N, not {self.layout!r}"
             )
-        if self.cluster is not None:
-            if not isinstance(self.cluster, (str, os.PathLike)):
-                raise TypeError(f"cluster must be a file's path, not {type(self.cluster).__name__}")
-            object.__setattr__(self, "cluster", os.fspath(self.cluster))
+        for name in ("cluster", "costs"):
+            if (path := getattr(self, name)) is not None:
+                if not isinstance(path, (str, os.PathLike)):
+                    raise TypeError(f"{name} must be a file's path, not {type(path).__name__}")
+                object.__setattr__(self, name, os.fspath(path))
         if self.reuse is not None:
             check_flag("reuse", self.reuse)
         if self.reuse and self.mass is not None:
@@ -131,7 +134,7 @@ PLACEMENT = ("layout", "cluster", "split_guidance")
 
 def portable(config: Config) -> Config:
     """`config`, for any machine."""
-    names = *PLACEMENT, "backend", "cache_gib", "offload_gib"
+    names = *PLACEMENT, "backend", "cache_gib", "offload_gib", "costs"
     return dataclasses.replace(config, **{name: getattr(Config, name) for name in names})
 
 

@@ -1,13 +1,17 @@
 """The cost model: what each way of attending takes, for the policy, the layouts and the report.
 
 Costs follow from sizes alone, so that no plan depends on a timing. The constants are those of
-`foveate bench` on an H100 and an H200, and each backend gives its own.
+`foveate bench` on an H100 and an H200, and each backend gives its own. No other GPU has been timed.
+For those, the kernels and FlashAttention-2 were timed on an H100 that was held to `mma.sync`. That
+is cautious for a GeForce, where INT8 has four times the rate of bfloat16 and not twice. A user's
+file of `Timings` replaces these figures.
 """
 
 from typing import NamedTuple, TypeVar
 
+from foveate.devices import Architecture
 from foveate.kernels import CENTRES, CUBE, GROUP, SAMPLE
-from foveate.ops.backends import HOPPER
+from foveate.ops.backends.interface import KernelCosts
 from foveate.policy.plans import Action, LayerPlan
 from foveate.policy.reasons import Reason
 from foveate.policy.shapes import Array, CallShape, Device
@@ -18,7 +22,12 @@ SHORTEST = 4096
 UNKNOWN_KERNEL = "unknown"
 """The name for a dense kernel that cannot be identified. It is costed as the fastest known one."""
 
-_WORTHWHILE = 0.9  # sparse attention must take less than this share of dense attention's time
+WORTHWHILE = 0.9
+"""Sparse attention must take less than this share of dense attention's time."""
+
+# NVIDIA's peak rate in bfloat16 for a B200 is 2.3 times an H100's, and mma.sync reaches under
+# two thirds of an H100's. Foveate's kernels are assumed to gain nothing from the newer GPU.
+_BEHIND_BLACKWELL = 3.5
 _SELECTION_MEMORY = 0.25  # the most that a selection may take of the GPU's memory
 _LINEAR = 1.5  # a layer's other work, with its norms, over its products at attention's speed
 _STORING = 0.02  # the time to store an anchor, over dense attention's
@@ -91,6 +100,12 @@ class Costs(NamedTuple):
     def saved_by_int8(self, keep: float) -> float:
         return self.int8_saving * self.per_key * sparse_work(keep) - self.moving
 
+    @property
+    def in_int8(self) -> "Costs":
+        """For planning keep ratios where attention is in INT8."""
+        saved = self.int8_saving * self.per_key
+        return self._replace(fixed=self.fixed - self.saved_by_int8(0), per_key=self.per_key - saved)
+
     def of_plan(self, plan: LayerPlan) -> float:
         """The attention of a layer that has run by `plan`."""
         probing = self.probing * plan.probes_sparse
@@ -103,7 +118,7 @@ class Costs(NamedTuple):
     @property
     def break_even(self) -> float:
         """The mean keep ratio past which dense attention is the better choice."""
-        return (_WORTHWHILE * self.dense - self.sparse(0.0)) / self.per_key
+        return (WORTHWHILE * self.dense - self.sparse(0.0)) / self.per_key
 
 
 def overheads(tokens: int) -> tuple[float, float]:
@@ -111,11 +126,35 @@ def overheads(tokens: int) -> tuple[float, float]:
     return 0.02 + 900 / tokens, 0.02 + 1000 / tokens
 
 
+def _kernel_costs(device: Device, head_dim: int) -> tuple[KernelCosts, float]:
+    """The backend's, and the factor on its `overheads`."""
+    backend, slower = device.backend, 1.0
+    if device.architecture is Architecture.HOPPER:
+        kernels = backend.costs(head_dim)
+    else:
+        kernels = backend.costs_without_wgmma(head_dim)
+    if device.timings and (timed := device.timings.backends.get(backend.name)):
+        return kernels._replace(
+            per_key=timed.per_key, int8_saving=timed.int8_saving
+        ), timed.overhead
+    if device.architecture is Architecture.DATA_CENTRE_BLACKWELL:
+        slower = _BEHIND_BLACKWELL
+    return kernels._replace(per_key=slower * kernels.per_key), slower
+
+
+def _dense_time(device: Device, kernel: str) -> float:
+    """That of the dense kernel with this name, over PyTorch's best."""
+    if device.timings and kernel in device.timings.dense_kernels:
+        return device.timings.dense_kernels[kernel]
+    known = (times for word, times in _DENSE_TIMES.items() if word in kernel)
+    return next(known, (1.0, 1.0))[device.architecture is not Architecture.HOPPER]
+
+
 def estimate(
     shape: CallShape, device: Device, ranks: int = 1, dense_kernel: str = "", trains: bool = False
 ) -> Costs:
     """For a pass that `ranks` share, whose dense attention is by the kernel of this name."""
-    tokens, kernels = shape.tokens, device.backend.costs(shape.head_dim)
+    tokens, (kernels, overhead) = shape.tokens, _kernel_costs(device, shape.head_dim)
     other = _LINEAR * 2 * shape.batch * tokens * shape.parameters / shape.dense_flops
     select, fixed, ordering, moving, repairing, probing = 0.025, 0.025, 0.01, 0.005, 0.01, 0.02
     if device.flops is not None:
@@ -124,13 +163,12 @@ def estimate(
             max(0, seconds * device.flops * ranks / shape.dense_flops - other)
             for seconds in _LAUNCH_SECONDS
         )
-        select, fixed = overheads(tokens)
+        select, fixed = (overhead * each for each in overheads(tokens))
         fixed += idle
         ordering, moving = 750 / tokens, 300 / tokens
         probing = ordering + moving + 2600 / tokens + idle_with_repair
         repairing = 1500 / tokens + idle_with_repair - idle
-    known = (times for word, times in _DENSE_TIMES.items() if word in dense_kernel)
-    kernel_time = next(known, (1.0, 1.0))[device.backend is not HOPPER]
+    kernel_time = _dense_time(device, dense_kernel)
     # So far the unit was the video's attention to itself. All pairs with other tokens stay exact.
     length = 1 + shape.text / tokens
     unit = kernel_time * length**2

@@ -83,3 +83,13 @@ LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.6, 1.25, 2.5
 FITTED_TOKENS, SIZE_POWER = 32_760, 0.35
 """The same misses of forecasts do less to a smaller video, by this power of its size. It was fitted
 on the rough bed at 1,600 tokens and 12 steps."""
+
+# Fitted on both test beds at 3,120 tokens: the same four schedules, one prompt.
+
+LAST_MISS, LARGEST_LAST_SIGMA = 1.0, 0.125
+"""A forecast of the last step misses by this, times the root of the fall in sigma since the step
+before. It is made only below that sigma, which is the largest that was fitted."""
+
+LAST_DISCOUNT = 1.25
+"""Plans divide that forecast's error by this, since they count other errors before the model has
+magnified them."""

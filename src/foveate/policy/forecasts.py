@@ -46,11 +46,12 @@ class Forecasts:
         slope = fitted.SLOPE * ahead * base / (base**2 + fitted.SHORTEST_SLOPE**2)
         return np.array([0.0, -slope, 1 + slope])
 
-    def steps_to_compute(self, sigmas: Array, price: float) -> list[int]:
+    def steps_to_compute(self, sigmas: Array, price: float, may_skip_last: bool) -> list[int]:
         """The steps to compute, as indices into `sigmas`, which begin with the present step.
 
-        `price` is the squared error that it is worth to save one computed step. The last step is
-        always computed, so that no forecast goes unchecked.
+        `price` is the squared error that it is worth to save one computed step. No later step
+        checks a forecast of the last one, so even with `may_skip_last` that is computed unless its
+        sigma is so small that no miss could do much harm.
         """
         if self.roughness is None:
             return list(range(len(sigmas)))
@@ -63,15 +64,27 @@ class Forecasts:
         errors = self.roughness * gaps**fitted.MISS_GROWTH * skipped * _uncorrected(sigmas)
         costs = np.where((gaps > fitted.LONGEST_GAP) & (skipped > 0), 1e9 * gaps, errors**2 / price)
 
-        rest, following = np.zeros(len(sigmas)), [0] * len(sigmas)
-        for row in reversed(range(len(sigmas))):
+        count, before_last = len(sigmas), np.append(self.computed[-1], sigmas)[-2]
+        skipping_last = math.inf
+        leaves_others_unchecked = count == 1 and self.skipped
+        if (
+            may_skip_last
+            and sigmas[-1] <= fitted.LARGEST_LAST_SIGMA
+            and not leaves_others_unchecked
+        ):
+            error = _error_of_last(before_last, sigmas[-1]) / fitted.LAST_DISCOUNT
+            skipping_last = error**2 / price
+
+        rest, following = np.zeros(count), [0] * count
+        for row in reversed(range(count)):
             totals = 1 + costs[row, row:] + rest[row:]
+            totals = np.append(totals, skipping_last if row == count - 1 else math.inf)
             following[row] = row + int(totals.argmin())
             rest[max(row - 1, 0)] = totals.min()
         chosen = [following[0]]
-        while chosen[-1] < len(sigmas) - 1:
+        while chosen[-1] < count - 1:
             chosen.append(following[chosen[-1] + 1])
-        return chosen
+        return [step for step in chosen if step < count]
 
     def after_computing(self, sigma: float, corrects: bool) -> "Forecasts":
         """The history once the model has run at `sigma`."""
@@ -117,13 +130,23 @@ class Forecasts:
         miss = self.roughness * _miss_growth(*self.computed[-2:])
         return float(_uncorrected(np.array(self.computed[-1]))) * miss * self.skipped_distance
 
+    def error_of_last(self) -> float:
+        """That of a forecast last step. It goes straight into the video, unmagnified."""
+        if len(self.skipped) != 1 or self.skipped[0][1] > 0:
+            return 0.0
+        return _error_of_last(self.computed[-1], self.skipped[0][0])
+
     def unchecked_error(self) -> float:
-        """The same for those since, if no computed step is to follow them."""
-        if not self.skipped or self.roughness is None:
+        """As `error`, for any other forecasts since, if no computed step is to follow them."""
+        if not self.skipped or self.roughness is None or self.error_of_last():
             return 0.0
         miss = self.roughness * _miss_growth(self.computed[-1], self.skipped[-1][0])
         start, end = self.skipped[0][0], self.skipped[-1][1]
         return float(_uncorrected(np.array(end))) * miss * _between(start, end)
+
+
+def _error_of_last(computed_sigma: float, sigma: float) -> float:
+    return sigma * fitted.LAST_MISS * math.sqrt(max(computed_sigma - sigma, 0))
 
 
 def _correctable(sigmas: Array) -> Array:

@@ -171,11 +171,14 @@ def plan_forecast(
         step_price = price * (setup.costs.other + fitted.USUAL_ATTENTION) / (setup.costs.other + 1)
     forecasts = history.forecasts
     computed, free = [*range(len(sigmas))], len(sigmas) + 1 - step.schedule.last_computed
-    if obstacle is None and free > 1:
-        computed[:free] = forecasts.steps_to_compute(sigmas[:free], step_price)
+    may_skip_last = final_sigma == 0 and step.schedule.last_computed == 1 and rules.last_step
+    if obstacle is None and free > 0:
+        computed[:free] = forecasts.steps_to_compute(sigmas[:free], step_price, may_skip_last)
+    if setup is not None and setup.forced_steps is not None and obstacle is None:
+        computed = [n for n in range(len(sigmas)) if step.earlier + n in setup.forced_steps]
 
     reason, spans = None, np.zeros(0)
-    if computed[0] == 0:
+    if 0 in computed:
         reason = obstacle or _why_computed(forecasts, free)
         forecasts = forecasts.after_computing(step.sigma, rules.corrections and not obstacle)
         spans = _spans(sigmas, final_sigma, computed, forecasts.skipped_distance)
@@ -279,6 +282,7 @@ def stage_of(history: History, tokens: int | None, size: float, accuracy: Accura
     predicted, measured = (
         sensitivity**2
         * each.plus(history.forecasts.unchecked_error(), 0).square(forecast_gain(tokens))
+        + history.forecasts.error_of_last() ** 2
         for each in (history.predicted, history.spent)
     )
     return Stage(predicted, measured, size, accuracy)

@@ -119,7 +119,7 @@ class LayerHistory:
 
     def mse_at(self, keep: Array) -> Array:
         """`[..., layers]`: the sum of `head_mse` at the keep ratios `[..., layers, heads]`."""
-        return (self.head_mse * (keep / PROBE_KEEP) ** -fitted.ERROR_DECAY).sum(-1)
+        return mse_at(self.head_mse, keep)
 
     def following(self, prior: Prior, previous_sigma: float, sigma: float) -> "LayerHistory":
         """With `head_mse` changed between two sigmas as it did in a calibration."""
@@ -131,6 +131,11 @@ class LayerHistory:
         return replace(
             self, anchored_at=self.anchored_at * np.nan, fetched_at=self.fetched_at * np.nan
         )
+
+
+def mse_at(head_mse: Array, keep: Array) -> Array:
+    """The sum of `head_mse` over the heads, at these keep ratios."""
+    return (head_mse * (keep / PROBE_KEEP) ** -fitted.ERROR_DECAY).sum(-1)
 
 
 def relative(squares: Array, norms: Array) -> Array:

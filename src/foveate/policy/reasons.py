@@ -34,8 +34,13 @@ class Reason(Enum):
     )
     NO_KERNEL = (
         "no sparse kernel runs on this GPU at this precision",
-        "no sparse kernel runs here; they need Triton, bfloat16 or float16, and an NVIDIA GPU "
-        "from Ampere on",
+        "no sparse kernel runs here; they need bfloat16 or float16, and either a recent "
+        "comfy-kitchen or Triton with an NVIDIA GPU from Ampere on; foveate doctor says more",
+    )
+    BLOCK_KERNEL = (
+        "comfy-kitchen's kernel chooses its own keys",
+        "comfy-kitchen's kernel chooses its own blocks of keys, so it also has one keep ratio for "
+        "all heads and no order by content; Foveate's own kernels, which need Triton, have those",
     )
     NO_BACKWARD = (
         "the backend has no backward pass",

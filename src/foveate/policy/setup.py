@@ -1,7 +1,7 @@
 """What a request may use. It follows from the settings and the host, and lasts for all steps."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from foveate.policy import costs, training
@@ -23,6 +23,7 @@ class Rules:
 
     forecasts: bool = True
     corrections: bool = True
+    last_step: bool = True
     anchors: bool = True
     sharing: bool = True
     uneven_heads: bool = True
@@ -41,6 +42,7 @@ class Host(NamedTuple):
         nodes: how many share the video, or 0 without a process group.
         steps: in the whole schedule.
         guided: a step may have several CFG branches.
+        selects_single_keys: as in the `AttentionBackend` that it has.
     """
 
     in_request: bool
@@ -49,6 +51,7 @@ class Host(NamedTuple):
     nodes: int
     steps: int
     guided: bool
+    selects_single_keys: bool = True
 
 
 class CallRole(NamedTuple):
@@ -88,12 +91,15 @@ class Setup(NamedTuple):
         prior: a calibration's measurements. If the request `trusts_prior`, it need not try
             sparse attention before it uses it.
         records: the measurements are wanted for their own sake, as by a calibration.
-        by_content: sparse attention takes its keys in their order by content.
+        by_content: sparse attention takes its keys in their order by content, and makes the
+            weighted selection among them.
         repairs: its systematic error is fitted on exact queries, and taken off.
         int8: it may have q and k in INT8.
         int8_transfers: transfers between nodes may be in INT8.
         may_decide_in_layer: a layer may wait for its probe, and be planned by the result.
         probe_before_first_step: the steps are too few to spend the first on measuring alone.
+        left_out: why the `rules` leave any choice out.
+        forced_steps: for a benchmark, the steps to compute whatever their errors.
     """
 
     config: Config
@@ -116,6 +122,8 @@ class Setup(NamedTuple):
     int8_transfers: bool = False
     may_decide_in_layer: bool = False
     probe_before_first_step: bool = False
+    left_out: Reason = Reason.DISABLED_BY_RULES
+    forced_steps: frozenset[int] | None = None
 
     @property
     def reuses(self) -> bool:
@@ -158,6 +166,10 @@ def decide_setup(
     config: Config, rules: Rules, shape: CallShape, plain_costs: Costs, learnt: Learnt, host: Host
 ) -> Setup:
     """The setup before there is a cache, which `with_cache` adds once a step's calls are known."""
+    left_out = Reason.DISABLED_BY_RULES
+    if not host.selects_single_keys:
+        lacking = "anchors", "sharing", "uneven_heads", "order_by_content"
+        rules, left_out = replace(rules, **dict.fromkeys(lacking, False)), Reason.BLOCK_KERNEL
     cache_obstacle = storing_obstacle(host.in_request, host.gradients, host.other_cache)
     by_settings = reuse_setting_obstacle(config, shape.tokens)
     reuse_obstacle = by_settings or cache_obstacle
@@ -180,6 +192,7 @@ def decide_setup(
         int8_transfers=reuse_obstacle is None and rules.int8 and host.nodes > 1,
         may_decide_in_layer=refines,
         probe_before_first_step=refines and host.steps <= FEW_STEPS and not host.guided,
+        left_out=left_out,
     )
 
 
@@ -246,12 +259,12 @@ def unused_storage(
     storage, dense = setup.storage, setup.sparse_obstacle
     uncached = unshared = None
     if not storage.layers:
-        by_rules = None if setup.rules.anchors else Reason.DISABLED_BY_RULES
+        by_rules = None if setup.rules.anchors else setup.left_out
         uncached = dense or setup.reuse_obstacle or obstacle or by_rules or Reason.NO_ROOM
     if len(calls) > 1 and not (
         setup.share_across_cfg and (storage.layers or storage.selection_layers)
     ):
-        by_rules = None if setup.rules.sharing else Reason.DISABLED_BY_RULES
+        by_rules = None if setup.rules.sharing else setup.left_out
         fixed = setup.reuse_obstacle if setup.has_fixed_plan else None
         differ = None if has_followers(calls) else Reason.BRANCHES_DIFFER
         unshared = dense or fixed or obstacle or by_rules or differ or Reason.NO_ROOM

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from foveate.devices import Architecture
 from foveate.kernels import GROUP
 from foveate.ops.backends import AttentionBackend
+from foveate.policy.timings import Timings
 
 Array = NDArray[np.float64]
 
@@ -40,8 +42,13 @@ class CallShape(NamedTuple):
 
 
 class Device(NamedTuple):
-    """`flops` is what its dense attention sustains. It and `memory` are None on a CPU."""
+    """`flops` is what its dense attention sustains. It and `memory` are None on a CPU.
+
+    `timings` are those of a file that the user has given.
+    """
 
     backend: AttentionBackend
     flops: float | None = None
     memory: float | None = None
+    architecture: Architecture = Architecture.HOPPER
+    timings: Timings | None = None

@@ -66,26 +66,30 @@ def measure(view: View, others: Sequence[Layout], keep: float, tail: bool, turn:
     plain = view._replace(selector=selector._replace(group=GROUP))
     squares = _relative(probe(view, SHARES, tail, turn))
     orders = [probe(plain._replace(layout=other), (keep,), tail, turn) for other in others]
-    masses = heads.widen(_masses(view.q, view.k, layout, plain.selector, turn), 1)
+    masses = heads.widen(_masses(*view[:3], layout, plain.selector, turn), 1)
     sharing = _sharing(view, keep, tail, turn).expand(-1, masses.shape[1])
     return torch.cat([masses, sharing, squares, *(_relative(each)[1:] for each in orders)])
 
 
 def _sharing(view: View, keep: float, tail: bool, turn: int) -> Tensor:
     """By error, since a selection can hold 95% of another's mass and err twice as much."""
-    q, k, _, layout, selector, _ = view
+    layout, selector = view.layout, view.selector
     groups, rows = sampled_groups(layout, turn)
-    tried = [selector._replace(group=n).try_shares(q, k, layout, groups, (keep,)) for n in GROUPS]
+    tried = [
+        selector._replace(group=n).try_shares(view[:3], layout, groups, (keep,)) for n in GROUPS
+    ]
     squares = _relative(squared_errors(view, rows, torch.cat(tried, 2), tail))
     errors = squares[1:].sum(1, keepdim=True) + _NEGLIGIBLE
     return errors[0] / errors[1:]
 
 
 @without_autocast
-def _masses(q: Tensor, k: Tensor, layout: Layout, selector: Selector, turn: int) -> Tensor:
+def _masses(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, selector: Selector, turn: int
+) -> Tensor:
     """The rows of a `Profile` before `sharing`."""
     groups, rows = sampled_groups(layout, turn)
-    selections = selector.try_shares(q, k, layout, groups, SHARES)[0]
+    selections = selector.try_shares((q, k, v), layout, groups, SHARES)[0]
     tokens = layout.video(k).shape[1]
     real = (rows >= 0).to(q.dtype)
     parts = []

@@ -135,8 +135,7 @@ class ForwardContext:
         return heads.widen(needed, 1).maximum(keep)
 
     def selection(self, call: LayerCall, keep: Tensor | None) -> Tensor | None:
-        q, k, _ = call.inputs
-        return None if keep is None else call.placement.select(q, k, call.selector, keep)
+        return None if keep is None else call.placement.select(call.inputs, call.selector, keep)
 
     def attend_over(self, call: LayerCall, selection: Tensor | None) -> Triple:
         """Attention over the selected keys, or over all."""

@@ -282,6 +282,7 @@ class RequestState:
         model.stats.note_request(self.stats)
         self.stats.facts |= facts_of(self.config_for(model.config), call, work)
         self.stats.facts["sampler"] = self.schedule.sampler
+        self.stats.costs = None if work.timings is None else str(work.timings)
         if call.other_cache:
             self.stats.cache = f"none, and no forecasts, since {call.other_cache} is on"
         if self._predicting and self._guided is not None:
@@ -399,6 +400,7 @@ class RequestState:
             nodes=0 if model.group is None else len(set(model.group.nodes)),
             steps=step.steps,
             guided=self.schedule.guided,
+            selects_single_keys=work.device.backend.selects_single_keys,
         )
         config, variant, learnt = (
             self.config_for(model.config),
@@ -406,7 +408,9 @@ class RequestState:
             model.learner.for_generation,
         )
         setup = policy.decide_setup(config, variant.rules, work.shape, work.costs, learnt, host)
-        setup = setup._replace(records=variant.recorder is not None)
+        setup = setup._replace(
+            records=variant.recorder is not None, forced_steps=variant.forced_steps
+        )
         if (prior := self.prior or variant.prior) is None:
             return setup
         model.check_prior(prior)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from foveate.cache.entries import Anchor, Entry, Form, Stored
 from foveate.ops import content
+from foveate.ops.selection import select_and_attend, with_text_queries
 from foveate.ops.sparse import attend_in_int8
+from foveate.ops.state import Triple
 from foveate.policy import attention
 from foveate.policy.plans import Action, LayerPlan, dense_layer
 from foveate.policy.reasons import Reason
@@ -63,30 +65,37 @@ class GenerationContext(ForwardContext):
         self._prefetch(call.layer + 1)
 
         keep = self.keep_ratios(sparse_call, plan)
-        selection = self.selection(sparse_call, keep)
-        if selection is not None:
-            self._entry(call.layer).anchor = None
-            if plan.shares_selection:
-                self._store_anchor(call.layer, selection, order, None)
-        if call.dense is not None and (self._uses_cache(call.layer, plan) or plan.int8):
-            out = self._attend_with_cache(call, _Arranged(sparse_call, order), plan, selection)
-            outputs = without_backward(out)
-        else:
-            outputs = self.attend_over(call if selection is None else sparse_call, selection)
+        outputs = self._outputs(call, _Arranged(sparse_call, order), plan, keep)
         if plan.action != Action.ANCHOR:
             with torch.no_grad():
                 self.meter.measure(sparse_call, plan, order, outputs[0], trial)
         return LayerResult(outputs, plan, keep)
 
+    def _outputs(
+        self, call: LayerCall, arranged: _Arranged, plan: LayerPlan, keep: Tensor | None
+    ) -> Triple:
+        _, inputs, placement, selector, dense = arranged.call
+        if keep is not None:
+            self._entry(call.layer).anchor = None
+            is_own = not plan.shares_selection and self.batched_branches == 1
+            if plan.action == Action.SPARSE and selector.weighted and is_own and dense is not None:
+                layout, backend = placement.layout, selector.backend
+                keep = with_text_queries(keep[..., None], layout)
+                return without_backward(select_and_attend(inputs, layout, keep, plan.int8, backend))
+        selection = self.selection(arranged.call, keep)
+        if selection is not None and plan.shares_selection:
+            self._store_anchor(call.layer, selection, arranged.order, None)
+        if dense is not None and (self._uses_cache(call.layer, plan) or plan.int8):
+            return without_backward(self._attend_with_cache(call, arranged, plan, selection))
+        return self.attend_over(call if selection is None else arranged.call, selection)
+
     def selection(self, call: LayerCall, keep: Tensor | None) -> Tensor | None:
         """One selection for all the CFG branches of the batch."""
         if keep is None:
             return None
-        q, k, _ = call.inputs
-        videos = len(q) // self.batched_branches
-        keep = keep.view(-1, keep.shape[-1])[:videos]
-        selection = call.placement.select(q[:videos], k[:videos], call.selector, keep)
-        return self.meter.for_all_branches(selection)
+        inputs = self.meter.of_first_branch(call.inputs)
+        keep = keep.view(-1, keep.shape[-1])[: len(inputs[0])]
+        return self.meter.for_all_branches(call.placement.select(inputs, call.selector, keep))
 
     def _uses_cache(self, layer: int, plan: LayerPlan) -> bool:
         storage = self.plan.storage
@@ -131,9 +140,8 @@ class GenerationContext(ForwardContext):
         else:
             order = self.meter.shared_order(call.layer, plan)
         if order is None:
-            videos = len(q) // self.batched_branches
-            order = content.content_order(q[:videos], k[:videos], layout, backend)
-            order = self.meter.for_all_branches(order)
+            first = self.meter.of_first_branch(call.inputs)
+            order = self.meter.for_all_branches(content.content_order(*first[:2], layout, backend))
         return _Arranged(call._replace(inputs=(q, *backend.arrange(k, v, order, layout))), order)
 
     def _attend_with_cache(

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from foveate.devices import resident
-from foveate.ops import repair
-from foveate.ops.dense import attention_of_few
 from foveate.ops.order import STRETCHES, spread
 from foveate.ops.placement import PROBED_QUERIES, View
 from foveate.ops.probe import probe, sampled_groups, try_selections
 from foveate.ops.rounding import rounded
+from foveate.ops.state import Triple
 from foveate.policy.layer_history import PROBE_KEEP
 from foveate.policy.plans import Action, LayerPlan, StepPlan
 from foveate.policy.shapes import Array
@@ -27,8 +26,9 @@ _REPAIR_SAMPLES = 8  # samples of rows that the repairs take in turn
 
 
 class ProbeSelection(NamedTuple):
-    """The keys that a leading CFG branch probed, and their order by content."""
+    """The queries that a leading CFG branch probed, their keys, and the keys' order by content."""
 
+    rows: Tensor
     selection: Tensor
     order: Tensor | None
 
@@ -67,6 +67,10 @@ class Meter:
     tries_int8: bool
     tries_int8_transfers: bool
 
+    def of_first_branch(self, inputs: Triple) -> Triple:
+        q, k, v = (x[: len(x) // self.batched_branches] for x in inputs)
+        return q, k, v
+
     def for_all_branches(self, x: Tensor) -> Tensor:
         """`x` of the batch's first CFG branch, repeated for the others."""
         count = self.batched_branches
@@ -99,7 +103,8 @@ class Meter:
         elif plan.probes_sparse:
             view, (exact, error, *_) = trial or self.try_sparse(call, plan, order)
             self.probes.add(call.layer, view.heads, exact, error)
-            if self.plan.tries_token_orders:
+            # Trying the orders takes four more probes, which a hopeless layer would not repay.
+            if self.plan.tries_token_orders and (trial is None or plan.later_saving > 0):
                 self._try_token_orders(call, view, by_content=order is not None)
 
     def add_anchor(self, call: LayerCall, exact: Tensor, residual: Tensor) -> None:
@@ -111,15 +116,14 @@ class Meter:
 
     def try_sparse(self, call: LayerCall, plan: LayerPlan, order: Tensor | None) -> Trial:
         layer, view = call.layer, call.placement.view(call.inputs, call.selector)
-        # A plan that rests on this probe alone needs more queries.
-        count = PROBED_GROUPS * (2 if plan.action == Action.PROBE_THEN_DECIDE else 1)
-        groups, rows = sampled_groups(view.layout, self.step, count)
         if layer not in self.selections or not plan.shares_selection:
-            videos = len(view.q) // self.batched_branches
-            asked = view.q[:videos], view.k[:videos], view.layout, groups, (PROBE_KEEP,)
+            # A plan that rests on this probe alone needs more queries.
+            count = PROBED_GROUPS * (2 if plan.action == Action.PROBE_THEN_DECIDE else 1)
+            groups, rows = sampled_groups(view.layout, self.step, count)
+            asked = self.of_first_branch(view[:3]), view.layout, groups, (PROBE_KEEP,)
             selection = self.for_all_branches(view.selector.try_shares(*asked))
-            self.selections[layer] = ProbeSelection(selection, order)
-        selection = self.selections[layer].selection
+            self.selections[layer] = ProbeSelection(rows, selection, order)
+        rows, selection, _ = self.selections[layer]
         tried = try_selections(view, rows, selection, self.tail, self.tries_int8)
         if self.tries_int8:
             self.probes.int8[layer] = tried[::2].flatten(1).square().sum(1)
@@ -153,9 +157,10 @@ class Meter:
         video = placement.layout.video(out)
         rows = _repair_rows(q.device, video.shape[1], self.step % _REPAIR_SAMPLES)
         queries = placement.layout.video(q).index_select(1, rows)
-        exact, cut = attention_of_few(queries, k, v, placement.key_mask(k)), len(rows) // 3
-        fitted = repair.fit(video.index_select(1, rows[cut:]), exact[:, cut:])
-        call.selector.backend.repair(video, *fitted)
+        backend, cut = call.selector.backend, len(rows) // 3
+        exact = backend.attend_few((queries, k, v), placement.layout, placement.is_padded)
+        fitted = backend.fit_repair(video.index_select(1, rows[cut:]), exact[:, cut:])
+        backend.repair(video, *fitted)
         probed = exact[:, :cut].float()
         error = video.index_select(1, rows[:cut]) - probed
         self.probes.add(call.layer, placement.heads, probed, error)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from foveate.policy.plans import StepPlan
 from foveate.policy.priors import Digest, Prior
 from foveate.policy.setup import Rules
 from foveate.policy.storage import ResidentBytes
+from foveate.policy.timings import NamedTimings, Timings
 from foveate.predictors.learner import Learner
 from foveate.runtime.call import ModelCall
 from foveate.runtime.context import Dense, Observer
@@ -72,6 +74,8 @@ class Variant(NamedTuple):
         observer: is shown the q, k and v of every layer that runs.
         prior: a calibration's measurements.
         recorder: is shown each step that has been measured.
+        forced_steps: as in `Setup`.
+        dense: replaces the user's dense attention.
         on_denoised: is shown a sample of the denoised latents after the last step.
         replan: gives the plan to follow, from the policy's and the count of earlier steps.
     """
@@ -83,6 +87,8 @@ class Variant(NamedTuple):
     recorder: Callable[[MeasuredStep], None] | None = None
     replan: Callable[[StepPlan, int], StepPlan] | None = None
     on_denoised: Callable[[Tensor], None] | None = None
+    forced_steps: frozenset[int] | None = None
+    dense: Dense | None = None
 
 
 class AttachedModel:
@@ -108,6 +114,9 @@ class AttachedModel:
         self.config, self.variant, self.info, self.shape = config, variant, info, info.shape
         self.resident, self.stats, self.group = resident, stats, group
         self.check_prior(variant.prior)
+        self._timings = None
+        if config.costs is not None and (group is None or group.everyone.rank == 0):
+            self._timings = NamedTimings(Path(config.costs).name, Timings.load(Path(config.costs)))
         self.learner = Learner(config, *self.shape[:3], variant.selector)
         self.is_exact = is_dense(config) and not (config.reuse or group or variant.observer)
         self.passes, self.validating, self.training_passes = Passes(info.unplanned), False, 0
@@ -124,11 +133,12 @@ class AttachedModel:
 
     def add_layer(self, index: int, dense: Dense) -> Layer:
         """`dense` is the attention that the user chose for the self-attention `index`."""
+        dense = self.variant.dense or dense
         self.layers[index] = Layer(self.passes, index, dense, self.is_exact, self.group is not None)
         return self.layers[index]
 
     def workload(self, call: ModelCall, config: Config) -> Workload:
-        return Workload.of(call, self.shape, config, self.group)
+        return Workload.of(call, self.shape, config, self.group, self._timings)
 
     def _digest(self, call: ModelCall) -> Digest:
         """It is taken again when the weights change, but not after every step of training."""
@@ -151,10 +161,15 @@ class AttachedModel:
         """Those of any `ForwardContext`. With a group, the ranks agree on the pass here."""
         device, division = call.hidden_states.device, None
         selectors = self.learner.selectors(device, generating)
-        if config.backend != self.config.backend:
-            selectors = [each._replace(backend=BACKENDS[config.backend]) for each in selectors]
+        # `AUTO` chooses among Foveate's own kernels again for each use, and never takes another's.
+        resolved = work.device.backend
+        backend = BACKENDS[config.backend] if resolved.selects_single_keys else resolved
+        if backend is not BACKENDS[self.config.backend]:
+            selectors = [each._replace(backend=backend) for each in selectors]
+        if plan.by_content and config.tail:
+            selectors = [each.weighted_if_untrained() for each in selectors]
         if self.group is not None:
-            shared = dataclasses.replace(config, cluster=None)  # its path may differ by node
+            shared = dataclasses.replace(config, cluster=None, costs=None)  # which differ by node
             steps, validating = int(self.learner.state["steps"]), self.validating
             job = f"{shared}, {work.dtype}, {validating=}, {call.trains=}, {halved=}, {steps=}"
             self.group.check_job(job, call.inputs, self._digest(call), device)

@@ -31,6 +31,7 @@ class RequestReport:
         unused: a line for each reason why a saving was not used, with what the user can do.
         expected_psnr: to the video without Foveate, in dB, if a calibration was followed.
         is_finite: false if NaN or infinity was seen in the latents.
+        costs: the file of kernel times that it planned by, and their GPU. None without one.
     """
 
     seconds: float
@@ -42,6 +43,7 @@ class RequestReport:
     unused: tuple[str, ...] = ()
     expected_psnr: float | None = None
     is_finite: bool = True
+    costs: str | None = None
 
     @property
     def forecast_steps(self) -> int:
@@ -63,6 +65,8 @@ class RequestReport:
             text += "the precision"
         if self.calibration:
             text += f"; calibration {self.calibration}"
+        if self.costs:
+            text += f"; costs from {self.costs}"
         marks = (mark for mark in _LEGEND if mark != LEFT_OUT or mark in self.schedule)
         legend = ", ".join(f"'{mark}' {_LEGEND[mark]}" for mark in marks)
         steps = [f"Steps: {self.schedule}", f"Legend: {legend}"] if self.schedule else []

@@ -111,6 +111,7 @@ class RequestStats:
     uncached: Reason | None = None
     cache: str | None = None
     calibration: str | None = None
+    costs: str | None = None
     no_attention: Reason = Reason.UNKNOWN_ATTENTION
     facts: dict[str, object] = field(default_factory=dict)
     explanations: Mapping[Reason, str] = field(default_factory=dict)
@@ -134,6 +135,7 @@ class RequestStats:
             self._unused(),
             worst.psnr if worst else None,
             is_finite,
+            self.costs,
         )
 
     def _unused(self) -> tuple[str, ...]:

@@ -344,6 +344,9 @@ class Window:
             return None
         ran = plan.with_layers({layer: result.ran for layer, result in results.items()})
         self._time_saved += generation.time_saved(self.setup, ran)
+        if self.model.group is None and not any(x.keep or x.probes_sparse for x in ran.layers):
+            self.history = self.history.without_cache()
+            return 0.0, 0.0
         found = read(probes, guidance)
         position = float(distance(np.array(step.sigma)))
         self.history = layer_history.learn(self.history, ran, found, self.calls, position)

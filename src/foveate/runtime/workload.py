@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from foveate.devices import capacity
+from foveate.devices import architecture_of, capacity
 from foveate.ops.backends import AUTO, BACKENDS, REFERENCE, Use, resolve
 from foveate.policy import costs
 from foveate.policy.config import Config, is_dense
 from foveate.policy.costs import Costs
 from foveate.policy.shapes import CallShape, Device
+from foveate.policy.timings import NamedTimings
 from foveate.runtime.call import ModelCall
 
 if TYPE_CHECKING:
@@ -29,17 +30,26 @@ class ModelShape(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """With a group, `device` is its weakest GPU. `halves` says that two teams divide the batch."""
+    """With a group, `device` is its weakest GPU. `halves` says that two teams divide the batch.
+
+    `timings` are those by which it was costed, if the user gave any.
+    """
 
     shape: CallShape
     device: Device
     costs: Costs
     dtype: torch.dtype
     halves: bool
+    timings: NamedTimings | None = None
 
     @classmethod
     def of(
-        cls, call: ModelCall, model: ModelShape, config: Config, group: "Group | None"
+        cls,
+        call: ModelCall,
+        model: ModelShape,
+        config: Config,
+        group: "Group | None",
+        timings: NamedTimings | None,
     ) -> "Workload":
         x, layers, gradients = call.hidden_states, len(model.names), torch.is_grad_enabled()
         dtype, kind = call.dtype or x.dtype, x.device.type
@@ -53,9 +63,15 @@ class Workload(NamedTuple):
             named = BACKENDS[config.backend]
             # A video that is too short to gain runs no kernel, so none is compiled for a check.
             if not (decides and call.tokens < costs.SHORTEST and named is AUTO):
-                backend = resolve(named, x.device, dtype, model.head_dim, decides, use)
-        device, ranks = Device(backend, *capacity(x.device)), 1
+                only_output = group is None and not (call.trains or gradients)
+                backend = resolve(named, x.device, dtype, model.head_dim, decides, use, only_output)
+            if group is not None and not backend.selects_single_keys:
+                raise ValueError(f"backend={backend.name!r} cannot divide attention among ranks")
+        device, ranks = Device(backend, *capacity(x.device), architecture_of(x.device)), 1
         if group is not None:
             device, ranks = group.weakest(device, x.device), len(group.teams(halves)[0])
+            timings = group.first_timings(timings, x.device)
+        if timings is not None and device.flops is not None:
+            device = device._replace(flops=timings.timings.dense_flops, timings=timings.timings)
         estimate = costs.estimate(shape, device, ranks, call.dense_kernel, call.trains)
-        return cls(shape, device, estimate, dtype, halves)
+        return cls(shape, device, estimate, dtype, halves, timings)

@@ -7,6 +7,7 @@ from typing import Any
 
 from foveate.data import runs
 from foveate.data.encoders import Builtin
+from foveate.data.manifest import CAPTIONS
 from foveate.data.synthetic import render_clips
 from foveate.data.video import write_video
 from foveate.devices import best_device
@@ -37,7 +38,7 @@ def demo(clips: Path | None, out: Path, attention: Given, steps: int | None) -> 
     data = new_job(given).settings.data
     if clips is None:
         clips = out / "clips"
-        if not (clips / "metadata.csv").exists():
+        if not (clips / CAPTIONS).exists():
             render_clips(
                 clips, data.clip_frames or data.frames[-1], *data.sizes[0], Builtin.spec.usual().fps
             )

@@ -35,6 +35,8 @@ _LARGE = _settings(
     100_000, 1e-4, True, sizes=[(480, 832), (832, 480), (624, 624)], frames=[17, 33], fps=16
 )
 
+STAND_IN = "stand-in"
+
 PRESETS = {
     # 512 tokens, for a CPU.
     "tiny": Preset(3, 2, 64, 256, _settings(
@@ -44,13 +46,17 @@ PRESETS = {
     "small": Preset(6, 4, 128, 1536, _settings(
         3600, 8e-4, False, sizes=[(256, 512)], frames=[16, 32], clip_frames=48
     )),
+    # 32,760 tokens, as in Wan's 480p, for the video benchmark.
+    STAND_IN: Preset(12, 3, 128, 768, _settings(
+        3000, 8e-4, False, sizes=[(480, 832)], frames=[21]
+    )),
     # DSV's blocks and heads, with feed-forward widths that give its counts of parameters.
     "0.8B": Preset(28, 12, 96, 7680, _LARGE),
     "2.7B": Preset(32, 16, 128, 12288, _LARGE),
     "30B": Preset(42, 24, 256, 32768, _LARGE),
 }  # fmt: skip
 
-_SHORT = {"tiny": (0.8, 1, 12), "small": (2 / 3, 4, 8)}
+_SHORT = {"tiny": (0.8, 1, 12), "small": (2 / 3, 4, 8), STAND_IN: (0.8, 3, 8)}
 
 
 def default_preset(device: torch.device) -> str:
@@ -58,7 +64,7 @@ def default_preset(device: torch.device) -> str:
 
 
 def hurried(preset: str, steps: int | None) -> dict[str, Any]:
-    """Settings that get scenes out of `tiny` or `small` in minutes: short windows, and a decay."""
+    """Settings that get scenes out of a small preset in minutes: short windows, and a decay."""
     steps = steps or PRESETS[preset].settings["steps"]
     share, frames, batch = _SHORT[preset]
     return {

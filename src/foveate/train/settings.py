@@ -23,7 +23,7 @@ _RATES = {"full": 1e-5, "lora": 1e-4, "predictors": 0.0}
 _DISTILLING_RATES = {"full": 1e-4, "lora": 1e-3}  # higher, since the target has no noise in it
 # What may change when a run is resumed. A new count of ranks needs a new batch or accumulation.
 _FREE = ("steps", "batch", "accumulate", "context", "checkpointing", "compile", "timeout", "log")
-_FREE_KEYS = ("data.cache", *(f"attention.{name}" for name in PLACEMENT))
+_FREE_KEYS = ("data.cache", *(f"attention.{name}" for name in (*PLACEMENT, "costs")))
 
 
 class Job(NamedTuple):
@@ -48,8 +48,9 @@ def read_toml(path: Path) -> Given:
         name = given.get(key)
         if isinstance(name, str) and name not in PRESETS and (path.parent / name).exists():
             given[key] = str(path.parent / name)
-    if isinstance(attention := given.get("attention"), dict) and "cluster" in attention:
-        attention["cluster"] = str((path.parent / str(attention["cluster"])).resolve())
+    if isinstance(attention := given.get("attention"), dict):
+        for key in attention.keys() & {"cluster", "costs"}:
+            attention[key] = str((path.parent / str(attention[key])).resolve())
     if isinstance(data := given.get("data"), dict) and isinstance(data.get("cache"), str):
         data["cache"] = str((path.parent / Path(data["cache"]).expanduser()).resolve())
     return given

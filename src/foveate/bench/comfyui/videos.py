@@ -11,7 +11,8 @@ from torch import Tensor
 
 from foveate.bench.comfyui import host
 from foveate.bench.methods import EASYCACHE, EASYCACHE_AND_SOL, FOVEATE, SOL, Method
-from foveate.bench.videos import Bench
+from foveate.bench.other_attention import sol
+from foveate.bench.videos import Bench, Made
 from foveate.devices import best_device
 from foveate.generate.subjects import Case, Decode, Subject
 from foveate.integrations.comfyui.neighbours import OVERRIDE
@@ -44,17 +45,15 @@ def _easycache(threshold: float, start: float, model: Any) -> Any:
 
 
 def _sol(tau: float, start: float, model: Any) -> Any:
-    """comfy-kitchen's kernel, at the other defaults of the node in ComfyUI's later releases."""
-    from comfy_kitchen import sol_attn
-
+    """As the Model Sparse Attention node of ComfyUI's later releases does it."""
     first_sigma = model.get_model_object("model_sampling").percent_to_sigma(start)
     sigma_of = functools.lru_cache(1)(lambda sigmas: float(sigmas[0]))  # one wait in a step
 
     def attend(dense: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **options: Any) -> Tensor:
         if q.shape != k.shape or sigma_of(options["transformer_options"]["sigmas"]) > first_sigma:
             return dense(q, k, v, heads, **options)
-        by_head = (x.unflatten(2, (heads, -1)) for x in (q, k, v))
-        return sol_attn(*by_head, tau=tau, token_aug=256).flatten(2)
+        by_head = [x.unflatten(2, (heads, -1)) for x in (q, k, v)]
+        return sol(tau, by_head[0], by_head[1], by_head[2]).flatten(2)
 
     model = model.clone()
     model.model_options["transformer_options"][OVERRIDE] = attend
@@ -133,11 +132,9 @@ class ComfyBench(Bench):
             self._warm.append(name)
             self.make(case, method, None if name == FOVEATE else 4)
 
-    def make(
-        self, case: Case, method: Method | None, steps: int | None = None
-    ) -> tuple[Tensor, dict[str, Any]]:
+    def make(self, case: Case, method: Method | None, steps: int | None = None) -> Made:
         self.pipeline.model = self.pipeline.plain
-        video, figures = super().make(case, method, steps)
+        made = super().make(case, method, steps)
         if (accelerator := self.pipeline.model.get_attachment(KEY)) is not None:
-            figures["request"] = asdict(accelerator.reports[-1])
-        return video, figures
+            made.figures["request"] = asdict(accelerator.reports[-1])
+        return made

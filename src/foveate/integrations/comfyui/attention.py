@@ -8,7 +8,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 
 from foveate.integrations.comfyui.memory import unrecorded
 from foveate.integrations.comfyui.neighbours import OVERRIDE, preferred_attention
+from foveate.integrations.hooks import replaced
 from foveate.ops.dense import attention_of_few, logit_bias
 from foveate.ops.order import spread_once
 from foveate.policy.reasons import Reason
@@ -59,18 +60,14 @@ class SelfAttention:
     @contextmanager
     def installed(self, options: Options, video_tokens: int) -> Iterator[None]:
         """`options` are the `transformer_options` of the model's call."""
-        own, patched = vars(self.module), "forward" in vars(self.module)
         self._options, self.video_tokens = options, video_tokens
-        if self._takes_options:  # a method, since compiled code would tell callable objects apart
-            own["forward"] = self._forward
+        # A method, since compiled code would tell callable objects apart.
+        forward = replaced(self.module, "forward", self._forward)
         try:
-            yield
+            with forward if self._takes_options else nullcontext():
+                yield
         finally:
             self._options, self.users_call = {}, None
-            if patched:
-                own["forward"] = self.forward
-            else:
-                own.pop("forward", None)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and threading.get_ident() != self._thread:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from foveate.fidelity import psnr
+from foveate.integrations.comfyui import families
+from foveate.integrations.comfyui.neighbours import OVERRIDE, find_neighbours, preferred_attention
 from foveate.integrations.comfyui.sampling import KEY, Accelerator
 from foveate.policy.config import Config
-from foveate.runtime import calibrating
+from foveate.runtime import calibrating, doctor
 from foveate.runtime.calibration import Calibration
 from foveate.runtime.model import Variant
 from foveate.runtime.report import RequestReport
@@ -44,6 +46,9 @@ class Comparison(NamedTuple):
             f"Without Foveate: {plain:.2f} s\nWith Foveate: {fast:.2f} s, {plain / fast:.2f}× as "
             f"fast\nPSNR between the two videos: {self.psnr:.1f} dB\n\n{self.report}"
         )
+
+
+_DOCTOR_BYTES = 1.5 * 2**30
 
 
 class SamplerInputs(NamedTuple):
@@ -152,3 +157,37 @@ def calibrate(inputs: SamplerInputs, target: float | str) -> Calibration:
     found = calibrating.search(make, _SEEDS, sampler.accelerator.config, target, lambda note: None)
     sampler.finish()
     return found
+
+
+def examine(model: Any) -> doctor.Diagnosis:
+    """Beside the dense attention that a MODEL would use, or else ComfyUI's own choice."""
+    from comfy import model_management, utils
+    from comfy.ldm.modules.attention import optimized_attention
+
+    options, attentions = {}, []
+    if model is not None:
+        options = model.model_options.get("transformer_options", {})
+        network = families.uncompiled(model.model.diffusion_model)
+        if family := families.family_of(network):
+            attentions = [*families.attentions_of(network, family).values()]
+    preferred = (
+        preferred_attention(attentions[0]) if attentions and OVERRIDE not in options else None
+    )
+
+    def attend(*inputs: Tensor) -> Tensor:
+        by_head, heads = (x.transpose(1, 2) for x in inputs), inputs[0].shape[2]
+        kernel = preferred or optimized_attention
+        return kernel(*by_head, heads, skip_reshape=True, transformer_options=options)
+
+    def advance() -> None:
+        model_management.throw_exception_if_processing_interrupted()
+        progress.update(1)
+
+    device, progress = (
+        model_management.get_torch_device(),
+        utils.ProgressBar(len(doctor.candidates())),
+    )
+    model_management.free_memory(_DOCTOR_BYTES, device)
+    return doctor.examine(
+        device, {find_neighbours(options, attentions).dense_kernel: attend}, advance
+    )

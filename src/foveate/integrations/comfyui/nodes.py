@@ -22,22 +22,33 @@ _SAMPLER_INPUTS = {
 }
 
 
-def _files() -> list[str]:
+def _files(suffix: str = ".safetensors") -> list[str]:
     """Those in `models/foveate`, and in any folders that the user has added under that name."""
     import folder_paths
 
     folder_paths.add_model_folder_path(KEY, str(Path(folder_paths.models_dir) / KEY))
-    return [name for name in folder_paths.get_filename_list(KEY) if name.endswith(".safetensors")]
+    return [name for name in folder_paths.get_filename_list(KEY) if name.endswith(suffix)]
 
 
-def _chosen_file(kind: str, name: str) -> Path | None:
+def _chosen_file(kind: str, name: str, suffix: str = ".safetensors") -> Path | None:
     import folder_paths
 
     if name == _NONE:
         return None
-    if name not in _files():
+    if name not in _files(suffix):
         raise FileNotFoundError(f"the {kind} {name} is not in models/{KEY}")
     return Path(folder_paths.get_full_path(KEY, name))
+
+
+def _new_file(prefix: str, suffix: str) -> tuple[Path, Path]:
+    """A numbered file in `models/foveate` that can be written, and its name there."""
+    import folder_paths
+
+    _files()
+    root = folder_paths.get_folder_paths(KEY)[0]
+    folder, stem, number, *_ = folder_paths.get_save_image_path(prefix.strip(), root)
+    prepare_output(file := Path(folder) / f"{stem}_{number:05}_{suffix}")
+    return file, file.relative_to(root)
 
 
 def _number_or_name(text: object) -> float | str:
@@ -72,6 +83,7 @@ class Foveate:
             "step, and forecast none.",
             "lora_settings": "The foveate.safetensors of a LoRA that Foveate has trained, copied "
             "into models/foveate. The other inputs override it, unless they are auto or 0.",
+            "costs": "This GPU's times, which Foveate Doctor has saved in models/foveate.",
         }
         share = {"default": 0.0, "min": 0.0, "max": 1.0, "step": 0.01}
         optional: dict[str, tuple[object, dict[str, object]]] = {
@@ -79,6 +91,7 @@ class Foveate:
             "keep": ("FLOAT", {**share, "advanced": True}),
             "dispatch": ([_AUTO, "sparse", "dense"], {"advanced": True}),
             "lora_settings": (files, {"advanced": True}),
+            "costs": ([_NONE, *_files(".json")], {"advanced": True}),
         }
         tolerance = "STRING", {"default": _AUTO, "tooltip": hints["tolerance"]}
         return {
@@ -97,6 +110,7 @@ class Foveate:
         keep: float = 0.0,
         dispatch: str = _AUTO,
         lora_settings: str = _NONE,
+        costs: str = _NONE,
     ) -> tuple[Any]:
         from comfy.patcher_extension import WrappersMP
 
@@ -106,6 +120,7 @@ class Foveate:
             "tolerance": _number_or_name(tolerance),
             "dispatch": dispatch,
             "keep": keep or _AUTO,
+            "costs": _chosen_file("costs file", costs, ".json") or _AUTO,
         }
         settings = {name: value for name, value in given.items() if value != _AUTO}
         config, variant = calibrated(config, _chosen_file("calibration", calibration), settings)
@@ -173,23 +188,43 @@ class FoveateCalibrate:
         return {"required": _SAMPLER_INPUTS | own}
 
     def calibrate(self, target: str, filename_prefix: str, **inputs: Any) -> dict[str, Any]:
-        import folder_paths
-
-        _files()
-        root = folder_paths.get_folder_paths(KEY)[0]
-        folder, stem, number, *_ = folder_paths.get_save_image_path(filename_prefix.strip(), root)
-        file = Path(folder) / f"{stem}_{number:05}_.safetensors"
-        prepare_output(file)
+        file, name = _new_file(filename_prefix, ".safetensors")
         wanted = _number_or_name(str(target).lower().strip().removesuffix("db"))
         found = checking.calibrate(checking.SamplerInputs(**inputs), wanted)
         found.save(file)
         return _shown(
-            f"{found}\n\nSaved as {file.relative_to(root)}. Press R to refresh the lists, choose "
+            f"{found}\n\nSaved as {name}. Press R to refresh the lists, choose "
             f"it as the Foveate node's calibration, and set its tolerance to {_AUTO}."
         )
 
 
-_NODES = Foveate, FoveateReport, FoveateCompare, FoveateCalibrate
+class FoveateDoctor:
+    DESCRIPTION = (
+        "Checks each sparse attention kernel on this GPU, times it beside your dense attention, "
+        "and says from what length it pays. It takes under a minute."
+    )
+    CATEGORY, FUNCTION, RETURN_TYPES, OUTPUT_NODE = _CATEGORY, "examine", ("STRING",), True
+    RETURN_NAMES = ("report",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        save = {"default": True, "tooltip": "Save the times, for the Foveate node's input costs."}
+        model = {"tooltip": "Connect it to time the attention that your nodes have chosen."}
+        return {"required": {"save": ("BOOLEAN", save)}, "optional": {"model": ("MODEL", model)}}
+
+    def examine(self, save: bool, model: Any = None) -> dict[str, Any]:
+        diagnosis = checking.examine(model)
+        if not save or diagnosis.timings is None:
+            return _shown(str(diagnosis))
+        file, name = _new_file("costs", ".json")
+        diagnosis.timings.save(file)
+        return _shown(
+            f"{diagnosis}\n\nSaved as {name}. Press R to refresh the lists, and choose it as the "
+            "Foveate node's costs."
+        )
+
+
+_NODES = Foveate, FoveateReport, FoveateCompare, FoveateCalibrate, FoveateDoctor
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {
     name: name.replace("Foveate", "Foveate ").strip() for name in NODE_CLASS_MAPPINGS

@@ -34,10 +34,12 @@ def _originals(patcher: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
 
 def importance_of_patcher(patcher: Any, modules: Iterable[Any], shape: ModelShape) -> Importance:
     """Of the attention `modules`, as the checkpoint has them."""
-    originals = {id(weight): original for _, weight, original in _originals(patcher)}
+    patched = _originals(patcher) if patcher.backup else ()
+    originals = {id(weight): original for _, weight, original in patched}
 
     def read(linear: Any) -> Tensor | None:
-        return originals.get(id(getattr(linear, "weight", None)))
+        weight = getattr(linear, "weight", None)
+        return originals.get(id(weight), weight)
 
     return read_importance(modules, shape.heads, shape.head_dim, read)
 

@@ -11,24 +11,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from foveate.integrations.hooks import replaced
 from foveate.policy.reasons import Reason
 from foveate.runtime.model import AttachedModel
 from foveate.runtime.workload import ModelShape
-
-_ABSENT = object()
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """A context in which one object, and not its class, has another attribute."""
-    before = vars(owner).get(name, _ABSENT)
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if before is not _ABSENT:
-            vars(owner)[name] = before
 
 
 class _Attention:

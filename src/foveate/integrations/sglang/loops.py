@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveate.integrations.hooks import replaced
 from foveate.integrations.schedulers import sigmas_and_timesteps
-from foveate.integrations.sglang.attention import replaced
 from foveate.integrations.sglang.generation import Generation, Loop, model_call
 from foveate.integrations.sglang.options import config_of
 from foveate.integrations.sglang.ranks import Ranks

@@ -9,9 +9,16 @@ from torch import Tensor
 
 from foveate.ops.backends.checks import Use as Use
 from foveate.ops.backends.checks import failure_of
-from foveate.ops.backends.gpu import HopperBackend, TritonBackend, require, scoring_head_dim
+from foveate.ops.backends.gpu import (
+    AmpereBackend,
+    HopperBackend,
+    TritonBackend,
+    require,
+    scoring_head_dim,
+)
 from foveate.ops.backends.interface import AttentionBackend as AttentionBackend
 from foveate.ops.backends.interface import KernelCosts
+from foveate.ops.backends.kitchen import KitchenBackend
 from foveate.ops.backends.pytorch import ReferenceBackend
 from foveate.ops.order import Layout
 from foveate.ops.scoring import Criteria
@@ -21,7 +28,9 @@ _SLOW = "fell back to its slow PyTorch reference"
 
 REFERENCE: AttentionBackend = ReferenceBackend()
 TRITON: AttentionBackend = TritonBackend()
+AMPERE: AttentionBackend = AmpereBackend()
 HOPPER: AttentionBackend = HopperBackend()
+KITCHEN: AttentionBackend = KitchenBackend()
 
 
 class _AutoBackend(AttentionBackend):
@@ -51,6 +60,12 @@ class _AutoBackend(AttentionBackend):
     def select(self, q: Tensor, k: Tensor, *rest: Any) -> Tensor:
         return self._for(q, scoring_head_dim(q)).select(q, k, *rest)
 
+    def select_weighted(self, inputs: Triple, *rest: Any) -> Tensor:
+        return self._for(inputs[0], use=Use.GENERATION).select_weighted(inputs, *rest)
+
+    def select_and_attend(self, inputs: Triple, *rest: Any) -> tuple[Tensor, Tensor]:
+        return self._for(inputs[0], use=Use.GENERATION).select_and_attend(inputs, *rest)
+
     def forward(
         self, inputs: Triple, selection: Tensor, layout: Layout, tail: bool, int8: bool
     ) -> Triple:
@@ -75,6 +90,12 @@ class _AutoBackend(AttentionBackend):
     def arrange(self, k: Tensor, v: Tensor, order: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         return self._for(k, use=Use.GENERATION).arrange(k, v, order, layout)
 
+    def attend_few(self, inputs: Triple, layout: Layout, padded: bool) -> Tensor:
+        return self._for(inputs[0]).attend_few(inputs, layout, padded)
+
+    def fit_repair(self, sparse: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+        return self._for(sparse, use=Use.GENERATION).fit_repair(sparse, exact)
+
     def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
         self._for(out, use=Use.GENERATION).repair(out, weights, biases)
 
@@ -82,7 +103,7 @@ class _AutoBackend(AttentionBackend):
 AUTO = _AutoBackend()
 
 BACKENDS: dict[str, AttentionBackend] = {
-    each.name: each for each in (AUTO, REFERENCE, TRITON, HOPPER)
+    each.name: each for each in (AUTO, HOPPER, AMPERE, TRITON, KITCHEN, REFERENCE)
 }
 """By name, which is what settings hold and what `torch.library` operators can be given."""
 
@@ -116,10 +137,12 @@ def resolve(
     head_dim: int,
     may_stay_dense: bool = False,
     use: Use = Use.FORWARD,
+    only_output: bool = False,
 ) -> AttentionBackend:
     """The backend that will run. A named one that cannot is an error; `AUTO` warns instead.
 
-    `may_stay_dense` says that the caller will not use the reference backend on a GPU.
+    `may_stay_dense` says that the caller will not use the reference backend on a GPU, and
+    `only_output` that it needs neither gradients nor states.
     """
     tensors, on_gpu = (device, dtype, head_dim), device.type == "cuda"
     if backend is not AUTO:
@@ -132,13 +155,20 @@ def resolve(
         if isinstance(missing := TRITON.obstacle(*tensors), ImportError):
             _warn_once(f"Foveate {_SLOW}: {missing}")
         return REFERENCE
-    unfit = HOPPER.obstacle(*tensors)
-    if not (not_hopper := unfit or failure_on_gpu(HOPPER, *tensors, use)):
-        return HOPPER
-    if not (cause := TRITON.obstacle(*tensors) or failure_on_gpu(TRITON, *tensors, use)):
-        if not isinstance(unfit, ValueError):  # which only says that this is another GPU or size
-            _warn_once(f"Foveate fell back to its portable kernels: {not_hopper}")
-        return TRITON
+    # Without INT8, the kernels of AMPERE are those of TRITON.
+    own, problem = [HOPPER, *[AMPERE] * (use is Use.GENERATION), TRITON], None
+    for candidate in own:
+        if not (cause := candidate.obstacle(*tensors) or failure_on_gpu(candidate, *tensors, use)):
+            if problem:
+                _warn_once(f"Foveate fell back to its {candidate.title}: {problem}")
+            return candidate
+        if not isinstance(cause, ValueError):  # which only says that this is another GPU or size
+            problem = problem or cause
+    if only_output:
+        if not (other := KITCHEN.obstacle(*tensors) or failure_on_gpu(KITCHEN, *tensors, use)):
+            _warn_once(f"Foveate fell back to its {KITCHEN.title}: {cause}")
+            return KITCHEN
+        cause = f"{cause}; and {other}"
     outcome = "keeps attention dense and only forecasts" if may_stay_dense else _SLOW
     _warn_once(f"Foveate {outcome}: {cause}")
     return REFERENCE

@@ -45,14 +45,29 @@ class _Trial:
         (self.gradients,) = torch.autograd.grad(out, leaves, self.upstream.float().cpu())
         self.exact = out.detach()
 
+    def request(self, keep: float) -> tuple[Tensor, Tensor]:
+        """The sampled keys, which are all of them, and each group's keep ratio."""
+        order = self.layout.keys
+        ratios = order.new_full((1, _HEADS, len(order) // GROUP), keep, dtype=torch.float32)
+        return torch.arange(_TOKENS, dtype=torch.int32, device=order.device), ratios
+
     def selection(self, keep: float) -> Tensor:
         (q, k, _), order = self.inputs, self.layout.keys
-        ratios = q.new_full((1, _HEADS, len(order) // GROUP), keep, dtype=torch.float32)
-        positions = torch.arange(_TOKENS, dtype=torch.int32, device=q.device)
-        return self.backend.select(q, k, order, order, positions, ratios, _TOKENS)
+        return self.backend.select(q, k, order, order, *self.request(keep), _TOKENS)
 
-    def attend(self, selection: Tensor, int8: bool = False) -> Triple:
-        return self.backend.forward(self.inputs, selection, self.layout, True, int8)
+    def check_sparse(self, selection: Tensor, out: Tensor) -> None:
+        """For a selection at `_KEEP`, and attention's output over it."""
+        counts = unpack(selection).sum(-1)
+        wanted = torch.full_like(counts, int(_KEEP * _TOKENS))
+        _compare("the count of selected keys", counts, wanted)
+        want = _REFERENCE.forward(self.inputs, selection, self.layout, True, False)[0]
+        _compare("sparse attention", out, want)
+
+    def attend_few(self) -> Tensor:
+        return self.backend.attend_few(self.inputs, self.layout, False)
+
+    def attend(self, selection: Tensor) -> Triple:
+        return self.backend.forward(self.inputs, selection, self.layout, True, False)
 
 
 def _compare(what: str, got: Tensor, want: Tensor) -> None:
@@ -63,11 +78,9 @@ def _compare(what: str, got: Tensor, want: Tensor) -> None:
 
 def _check_forward(trial: _Trial) -> None:
     _compare("attention over all keys", trial.attend(trial.selection(1.0))[0], trial.exact)
+    _compare("attention of a few queries", trial.attend_few(), trial.exact)
     selection = trial.selection(_KEEP)
-    counts = unpack(selection).sum(-1)
-    _compare("the count of selected keys", counts, torch.full_like(counts, int(_KEEP * _TOKENS)))
-    want = _REFERENCE.forward(trial.inputs, selection, trial.layout, True, False)[0]
-    _compare("sparse attention", trial.attend(selection)[0], want)
+    trial.check_sparse(selection, trial.attend(selection)[0])
 
 
 def _check_generation(trial: _Trial) -> None:
@@ -77,11 +90,14 @@ def _check_generation(trial: _Trial) -> None:
     if not order.sort().values.eq(torch.arange(_TOKENS, device=q.device)).all():
         raise ArithmeticError("the order by content loses keys")
     trial.inputs = q, *backend.arrange(k, v, order, layout)
-    out = trial.attend(trial.selection(1.0), int8=True)[0]
+    out = backend.select_and_attend(trial.inputs, layout, *trial.request(1.0), True)[1]
     _compare("attention in INT8", out, trial.exact)
-    doubling = torch.eye(q.shape[3], device=q.device).repeat(1, _HEADS, 1, 1)
-    backend.repair(out, doubling, torch.zeros_like(doubling[:, :, :1]))
-    _compare("the repair", out, 2 * trial.exact)
+    selection, sparse = backend.select_and_attend(trial.inputs, layout, *trial.request(_KEEP), True)
+    trial.check_sparse(selection, sparse)
+    backend.repair(out, *backend.fit_repair(out, 2 * out))
+    want = trial.exact.clone()
+    _REFERENCE.repair(want, *_REFERENCE.fit_repair(want, 2 * want))
+    _compare("the repair", out, want)
 
 
 def _check_backward(trial: _Trial) -> None:
@@ -90,6 +106,13 @@ def _check_backward(trial: _Trial) -> None:
     found = trial.backend.backward(upstream, outputs, trial.inputs, selection, trial.layout, True)
     for name, got, want in zip("qkv", found, trial.gradients, strict=True):
         _compare(f"the gradient of {name}", got, want)
+
+
+def _check_blocks(trial: _Trial) -> None:
+    """For a backend that chooses its own keys. With all of them, it must be exact."""
+    _compare("attention over all keys", trial.attend(trial.selection(1.0))[0], trial.exact)
+    if not trial.attend(trial.selection(_KEEP))[0].isfinite().all():
+        raise ArithmeticError("sparse attention is not finite")
 
 
 _CHECKS: dict[Use, Callable[[_Trial], None]] = {
@@ -109,7 +132,9 @@ def failure_of(
         generator, shape = torch.Generator().manual_seed(0), (4, 1, _TOKENS, _HEADS, head_dim)
         both = torch.randn(2, *shape, generator=generator, device="cpu").to(device, dtype)
         for tensors in both:
-            _CHECKS[use](_Trial(backend, tensors))
+            (_CHECKS[use] if backend.selects_single_keys else _check_blocks)(
+                _Trial(backend, tensors)
+            )
 
     # Another thread is outside the caller's autocast, inference mode and tracing.
     with ThreadPoolExecutor(1) as thread:

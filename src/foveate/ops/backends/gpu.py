@@ -7,15 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.torch_version import TorchVersion
 
+from foveate.devices import resident
+from foveate.kernels import GROUP
 from foveate.ops.backends.interface import AttentionBackend, KernelCosts
-from foveate.ops.order import Layout
+from foveate.ops.bits import pack
+from foveate.ops.order import Layout, first_rows
 from foveate.ops.scoring import Criteria
 from foveate.ops.state import Triple
 
 LARGEST_HEAD = 256
 _OLDEST_TRITON = "3.6"
+_WAVES, _LEAST_PART = 3, 1024  # of blocks over the GPU, and of keys, in `attend_few`
 
 
 @functools.cache
@@ -39,9 +44,9 @@ def scoring_head_dim(x: Tensor) -> int:
 
 
 class TritonBackend(AttentionBackend):
-    """The portable kernels. Their costs were measured on an H100."""
+    """The portable kernels."""
 
-    name = "triton"
+    name, title = "triton", "portable kernels"
 
     def obstacle(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
         if device.type == "cuda" and torch.version.hip:
@@ -75,6 +80,12 @@ class TritonBackend(AttentionBackend):
             per_key=1.6, int8_saving=0.14, backward_fixed=0.06, backward_per_key=backward_per_key
         )
 
+    def costs_without_wgmma(self, head_dim: int) -> KernelCosts:
+        backward_per_key = 1.42 if head_dim <= 128 else 2.4
+        return KernelCosts(
+            per_key=1.3, int8_saving=0.15, backward_fixed=0.04, backward_per_key=backward_per_key
+        )
+
     def _device_of(self, x: Tensor, head_dim: int | None = None) -> torch.cuda.device_of:
         """A context in which to launch kernels on `x`. It raises if they cannot take it."""
         require(self, x.device, x.dtype, head_dim or x.shape[-1])
@@ -95,6 +106,24 @@ class TritonBackend(AttentionBackend):
     def select(self, q: Tensor, k: Tensor, *rest: Any) -> Tensor:
         with self._device_of(q, scoring_head_dim(q)):
             return _kernels("select").select(q, k, *rest, self.name)
+
+    def _weighted(
+        self, inputs: Triple, layout: Layout, positions: Tensor, keep: Tensor, int8: bool | None
+    ) -> Any:
+        with self._device_of(inputs[0]):
+            kernels, keys = _kernels("attend"), layout.video(inputs[1]).shape[1]
+            call = kernels.Call(*inputs, keep, *layout, True)
+            return kernels.select_weighted(call, positions, keys, self.name, int8)
+
+    def select_weighted(
+        self, inputs: Triple, layout: Layout, positions: Tensor, keep: Tensor
+    ) -> Tensor:
+        return self._weighted(inputs, layout, positions, keep, None)[0]
+
+    def select_and_attend(
+        self, inputs: Triple, layout: Layout, positions: Tensor, keep: Tensor, int8: bool
+    ) -> tuple[Tensor, Tensor]:
+        return self._weighted(inputs, layout, positions, keep, int8)
 
     def forward(
         self, inputs: Triple, selection: Tensor, layout: Layout, tail: bool, int8: bool
@@ -127,23 +156,29 @@ class TritonBackend(AttentionBackend):
         with self._device_of(k):
             return _kernels("content").arranged(k, v, order, layout.keys, text_start)
 
+    def fit_repair(self, sparse: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+        with self._device_of(sparse):
+            kernels = _kernels("repair")
+            fit = kernels.fit if sparse.shape[3] <= kernels.LARGEST_FITTED else super().fit_repair
+            return fit(sparse, exact)
+
     def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
         with self._device_of(out):
             _kernels("repair").repair(out, weights, biases)
 
 
-class HopperBackend(TritonBackend):
-    """CUDA kernels for attention and for marking keys. The steps around them are Triton's."""
+class AmpereBackend(TritonBackend):
+    """A CUDA kernel for attention in INT8, on any GPU from Ampere on. All the rest is Triton's."""
 
-    name = "hopper"
+    name, title = "ampere", "kernels for Ampere"
 
     def obstacle(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
         if obstacle := super().obstacle(device, dtype, head_dim):
             return obstacle
-        if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
-            return ValueError("the Hopper kernels need an H100 or H200")
+        if device.type != "cuda":
+            return ValueError(f"the CUDA kernels need CUDA tensors, and these are on {device}")
         if head_dim not in (64, 128):
-            return ValueError(f"the Hopper kernels take head sizes 64 and 128, not {head_dim}")
+            return ValueError(f"the CUDA kernels take head sizes 64 and 128, not {head_dim}")
         try:
             importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
         except (ImportError, RuntimeError):
@@ -152,7 +187,47 @@ class HopperBackend(TritonBackend):
             )
         return None
 
+    def costs_without_wgmma(self, head_dim: int) -> KernelCosts:
+        return super().costs_without_wgmma(head_dim)._replace(int8_saving=0.38)
+
+
+class HopperBackend(AmpereBackend):
+    """CUDA kernels for attention and for marking keys. The steps around them are Triton's."""
+
+    name = "hopper"
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
+        if obstacle := TritonBackend.obstacle(self, device, dtype, head_dim):
+            return obstacle
+        if device.type != "cuda" or _kernels("rows").card(device).major != 9:
+            return ValueError("the Hopper kernels need an H100 or H200")
+        return super().obstacle(device, dtype, head_dim)
+
     def costs(self, head_dim: int) -> KernelCosts:
         return KernelCosts(
             per_key=0.96, int8_saving=0.14, backward_fixed=0.022, backward_per_key=1.0
         )
+
+    def attend_few(self, inputs: Triple, layout: Layout, padded: bool) -> Tensor:
+        """The keys are divided into parts that fill the GPU. That is twice as fast as PyTorch."""
+        (q, k, v), blocks = inputs, _WAVES * _kernels("rows").card(inputs[0].device).multiprocessors
+        batch, count, heads, _ = q.shape
+        groups, keys = -(-count // GROUP), layout.video(k).shape[1]
+        parts = max(1, min(blocks // (batch * heads * groups), keys // _LEAST_PART))
+        copies = pad(q, (0, 0, 0, 0, 0, -count % GROUP)).repeat(1, parts, 1, 1)
+        mask = None if layout.text_mask is None else layout.text_mask.float() / parts
+        layout = layout._replace(queries=first_rows(q.device, copies.shape[1]), text_mask=mask)
+        selection = _parts_of_keys(q.device, keys, parts, groups, batch, heads)
+        out, lse, _ = self.forward((copies, k, v), selection, layout, False, False)
+        shares = lse.unflatten(1, (parts, -1)).softmax(1)[..., None]
+        return (out.unflatten(1, (parts, -1)) * shares).sum(1)[:, :count].to(q.dtype)
+
+
+@resident
+def _parts_of_keys(keys: int, parts: int, groups: int, batch: int, heads: int) -> Tensor:
+    """A selection in which each run of `groups` has one of the `parts` of the keys."""
+    positions = torch.arange(keys + -keys % GROUP, device="cpu")
+    tiles = len(positions) // GROUP
+    owners = torch.where(positions < keys, positions // GROUP * parts // tiles, -1)
+    rows = pack(owners == torch.arange(parts, device="cpu")[:, None])
+    return rows.repeat_interleave(groups, 0).repeat(batch, heads, 1, 1)

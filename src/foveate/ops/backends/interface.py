@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveate.ops.order import Layout
+from foveate.ops.dense import attention_of_few
+from foveate.ops.order import Layout, key_mask
+from foveate.ops.repair import fit
 from foveate.ops.scoring import Criteria
 from foveate.ops.state import Triple
 
@@ -32,13 +34,18 @@ class AttentionBackend(ABC):
 
     Attributes:
         name: its value of the setting `backend`.
+        title: what a message calls it, if `auto` can fall back to it.
         has_backward: it can be trained through. If not, it need not define `backward`.
         is_fast_on_gpu: it can beat dense attention on a GPU.
+        selects_single_keys: it attends to just the keys of a selection, and gives their state.
+            Only then can a selection be stored, shared, or divided among ranks.
     """
 
     name: str
+    title: str
     has_backward = True
     is_fast_on_gpu = True
+    selects_single_keys = True
 
     def __repr__(self) -> str:
         return f"<{self.name} backend>"
@@ -48,7 +55,12 @@ class AttentionBackend(ABC):
         """Why it cannot run on such tensors, as the exception to raise. None if it can."""
 
     @abstractmethod
-    def costs(self, head_dim: int) -> KernelCosts: ...
+    def costs(self, head_dim: int) -> KernelCosts:
+        """On an H100, beside cuDNN."""
+
+    def costs_without_wgmma(self, head_dim: int) -> KernelCosts:
+        """On an H100 that is held to what other GPUs have, beside FlashAttention-2."""
+        return self.costs(head_dim)
 
     @abstractmethod
     def aim(
@@ -81,10 +93,26 @@ class AttentionBackend(ABC):
         return self.mark(criteria, k, key_order, keys, None)
 
     @abstractmethod
+    def select_weighted(
+        self, inputs: Triple, layout: Layout, positions: Tensor, keep: Tensor
+    ) -> Tensor:
+        """The weighted selection (see `selection`), from a sample of the keys at `positions`."""
+
+    def select_and_attend(
+        self, inputs: Triple, layout: Layout, positions: Tensor, keep: Tensor, int8: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`select_weighted`, and the output of attention over that selection and the tail."""
+        selection = self.select_weighted(inputs, layout, positions, keep)
+        return selection, self.forward(inputs, selection, layout, True, int8)[0]
+
+    @abstractmethod
     def forward(
         self, inputs: Triple, selection: Tensor, layout: Layout, tail: bool, int8: bool
     ) -> Triple:
-        """From q, k and v: the output, its log-sum-exp, and each query's largest logit."""
+        """From q, k and v: the output, its log-sum-exp, and each query's largest logit.
+
+        With `int8` only the output is meaningful.
+        """
 
     def backward(
         self,
@@ -106,6 +134,16 @@ class AttentionBackend(ABC):
     def arrange(self, k: Tensor, v: Tensor, order: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         """k and v, moved so that the layout's own order finds them in `order`. Text stays."""
 
+    def attend_few(self, inputs: Triple, layout: Layout, padded: bool) -> Tensor:
+        """Exact attention of a few queries. The layout's text mask counts if it is `padded`."""
+        q, k, v = inputs
+        mask = key_mask(layout.text_mask, layout.text_start, k.shape[1]) if padded else None
+        return attention_of_few(q, k, v, mask)
+
+    def fit_repair(self, sparse: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+        """As `repair.fit`."""
+        return fit(sparse, exact)
+
     @abstractmethod
     def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
-        """Add to `out`, in place, what `repair.fit` expects it to lack."""
+        """Add to `out`, in place, what `fit_repair` expects it to lack."""

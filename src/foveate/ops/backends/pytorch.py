@@ -32,6 +32,11 @@ class ReferenceBackend(AttentionBackend):
     ) -> Tensor:
         return scoring.mark(criteria, k, order, keys, positions)
 
+    def select_weighted(
+        self, inputs: Triple, layout: Layout, positions: Tensor, keep: Tensor
+    ) -> Tensor:
+        return scoring.select_weighted(*inputs, layout, positions, keep)
+
     def forward(
         self, inputs: Triple, selection: Tensor, layout: Layout, tail: bool, int8: bool
     ) -> Triple:

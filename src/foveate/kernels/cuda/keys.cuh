@@ -1,4 +1,4 @@
-// From an item's selection to tiles of keys in shared memory. launch.py fills the structs.
+// From an item's selection to tiles of keys in shared memory. arguments.py fills the structs.
 
 constexpr int GROUP = 128;
 constexpr float LN2 = 0.6931471805599453f;
@@ -46,8 +46,11 @@ struct Item {
     sample = lane / (int)work.heads, head = lane - sample * (int)work.heads;
   }
 
+  INLINE const int* queries(const Work& work) const { return work.query_order + group * GROUP; }
   INLINE Rows of(const Strided& x) const { return x.rows(sample, head); }
 };
+
+INLINE float key_step(const float* scales, int lane) { return __ldg(scales + (2 * lane + 1) * DIM); }
 
 // An item's keys in tiles of TILE: the selected ones, then the shared ones.
 template <int TILE>
@@ -72,25 +75,27 @@ struct Key {
 //
 // When it runs short, each thread turns one word of the selection into positions in a list, which
 // is a ring in global memory. A key is then read in two steps, a tile apart, so that no load is
-// waited for: its position from the list, and its row from the order.
-template <int TILE, int BARRIER>
+// waited for: its position from the list, and its row from the order. READS_AHEAD also loads each
+// word of the selection early, for the price of a register.
+template <int TILE, int BARRIER, bool READS_AHEAD = true>
 struct Stream {
   const Work& work;
   const Item& item;
   const Tiles<TILE>& tiles;
-  int *list, *totals;  // totals: four ints of shared memory
-  int slot;            // this lane's place in each tile
+  u32 own_list;
+  int* totals;  // four ints of shared memory
+  int slot;     // this lane's place in each tile
   int words_read = 0, listed = 0, position = -1, row = -1;
   u32 word;
 
   INLINE Stream(const Work& work, const Item& item, const Tiles<TILE>& tiles, int list, int* totals,
                 int slot)
-      : work(work), item(item), tiles(tiles), list(work.lists + list * LIST), totals(totals),
-        slot(slot) {
-    word = read_word();
+      : work(work), item(item), tiles(tiles), own_list(list), totals(totals), slot(slot) {
+    if (READS_AHEAD) word = read_word();
     advance(0), advance(1);
   }
 
+  INLINE int& list(int at) const { return (work.lists + own_list * LIST)[at & (LIST - 1)]; }
   INLINE const u32* words() const { return work.selection + item.index * work.words; }
 
   INLINE u32 read_word() const {
@@ -100,8 +105,9 @@ struct Stream {
 
   INLINE void extend_list() {
     const int warp = threadIdx.x >> 5 & 3, first = (words_read + (threadIdx.x & 127)) * 32;
-    u32 bits = word;
-    words_read += 128, word = read_word();
+    u32 bits = READS_AHEAD ? word : read_word();
+    words_read += 128;
+    if (READS_AHEAD) word = read_word();
     // Six independent ballots sum the lower lanes' counts sooner than five dependent shuffles.
     const int count = __popc(bits);
     int at = 0;
@@ -112,7 +118,7 @@ struct Stream {
     const int4 of = *(const int4*)totals;
     at += listed + (warp > 0 ? of.x : 0) + (warp > 1 ? of.y : 0) + (warp > 2 ? of.z : 0);
     listed += of.x + of.y + of.z + of.w;
-    for (; bits; bits &= bits - 1) list[at++ & (LIST - 1)] = first + __ffs(bits) - 1;
+    for (; bits; bits &= bits - 1) list(at++) = first + __ffs(bits) - 1;
     sync_threads(BARRIER, 128);
   }
 
@@ -122,7 +128,7 @@ struct Stream {
     if (position >= 0) row = __ldg(work.key_order + position);
     while (listed < min(tiles.count, (tile + 1) * TILE)) extend_list();
     position = -1;
-    if (tile * TILE + slot < tiles.count) position = list[(tile * TILE + slot) & (LIST - 1)];
+    if (tile * TILE + slot < tiles.count) position = list(tile * TILE + slot);
   }
 
   // The key in `tile`. `advance(tile + 2)` must come before the next one is asked for.

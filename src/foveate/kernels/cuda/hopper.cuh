@@ -1,64 +1,4 @@
-// Hopper's instructions, wrapped. The compiler is given DIM (64 or 128; for marking, 32 too), and
-// BF16 and INT8 (0 or 1).
-//
-// A tile in shared memory is a row of panels, each 64 values wide, with the 128-byte swizzle that
-// wgmma reads. In an accumulator, value 4j + 2r + c of a lane is row lane/4 + 8r of its warp's 16,
-// and column 8j + 2(lane%4) + c.
-
-typedef unsigned int u32;
-typedef unsigned long long u64;
-typedef long long i64;
-
-#define INLINE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-#define ALL 0xffffffffu
-#define INF __int_as_float(0x7f800000)
-
-#if BF16
-#define TYPE "bf16"
-#else
-#define TYPE "f16"
-#endif
-
-INLINE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-// Two values in the inputs' type, the first in the low half.
-INLINE u32 pack(float low, float high) {
-  u32 pair;
-  asm("cvt.rn." TYPE "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
-
-INLINE float2 unpack(u32 pair) {
-  float2 x;
-  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
-      "  cvt.f32." TYPE " %0, low; cvt.f32." TYPE " %1, high; }" : "=f"(x.x), "=f"(x.y) : "r"(pair));
-  return x;
-}
-
-INLINE u32 pack_half(float low, float high) {
-  u32 pair;
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
-
-// Shared memory.
-
-INLINE u32 address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
-
-// Where 16-byte chunk `chunk` of row `row` lies in a tile of ROWS rows.
-template <int ROWS>
-INLINE u32 swizzled(int row, int chunk) {
-  return (chunk >> 3) * (ROWS * 128) + row * 128 + (((chunk ^ row) & 7) << 4);
-}
-
-INLINE void load_matrices(u32* r, u32 from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(from) : "memory");
-}
+// The instructions that only Hopper has, wrapped. Its tiles have the swizzle that wgmma reads.
 
 INLINE void store_matrices(u32 to, const u32* r) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -69,10 +9,6 @@ INLINE void store_matrices(u32 to, const u32* r) {
 INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Barriers.
-
-INLINE void sync_threads(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory");
-}
 
 struct Barrier {
   u64 state;
@@ -102,6 +38,25 @@ struct Barrier {
   }
 };
 
+// Two warpgroups that take turns at the tensor cores, so that one's products overlap the other's
+// arithmetic. Left alone they fall into step, and both wait for the same unit.
+struct Turns {
+  static constexpr int FIRST_BARRIER = 8;
+  int own;
+
+  INLINE explicit Turns(int warpgroup) : own(warpgroup) {
+    if (own == 1) pass();
+  }
+  INLINE void take() const { sync_threads(FIRST_BARRIER + own, 256); }
+  INLINE void pass() const {
+    asm volatile("bar.arrive %0, 256;" :: "r"(FIRST_BARRIER + 1 - own) : "memory");
+  }
+  // Takes the turn that the second warpgroup passed last.
+  INLINE void finish() const {
+    if (own == 0) take();
+  }
+};
+
 // A place in a ring of tiles, and the phase of its barriers.
 template <int SLOTS>
 struct Ring {
@@ -110,14 +65,6 @@ struct Ring {
     if (++slot == SLOTS) slot = 0, parity ^= 1;
   }
 };
-
-// Asynchronous copies.
-
-INLINE void copy16(u32 to, const char* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(from) : "memory");
-}
-
-INLINE void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Adds BYTES of float16 or float32 in shared memory to global memory.
 template <bool HALF, int BYTES>
@@ -207,13 +154,15 @@ INLINE void mma(float (&d)[N], u32 a, u32 b) {
 }
 
 // The same as the first for int8, which is 32 deep and sums in int32.
-template <bool ADD>
-INLINE void mma_int8(u32 (&d)[64], const u32* a, u32 b) {
-#define PRODUCT "{" DESCRIBE("b", "%68") "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8" \
-    "{" D64 "}, {%64, %65, %66, %67}, b, %69; }"
+template <bool ADD, int N>
+INLINE void mma_int8(u32 (&d)[N], const u32* a, u32 b) {
+#define MMA_INT8(n) "wgmma.mma_async.sync.aligned.m64n" #n "k32.s32.s8.s8"
+#define INT8_64 "{" DESCRIBE("b", "%36") MMA_INT8(64) "{" D32 "}, {%32, %33, %34, %35}, b, %37; }"
+#define INT8_128 "{" DESCRIBE("b", "%68") MMA_INT8(128) "{" D64 "}, {%64, %65, %66, %67}, b, %69; }"
 #define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"((int)ADD)
-  if constexpr (ADD) asm volatile(PRODUCT : F64("+r", d) : INPUTS);
-  else asm volatile(PRODUCT : F64("=r", d) : INPUTS);
+  if constexpr (N == 32 && ADD) asm volatile(INT8_64 : F32("+r", d, 0) : INPUTS);
+  else if constexpr (N == 32) asm volatile(INT8_64 : F32("=r", d, 0) : INPUTS);
+  else if constexpr (ADD) asm volatile(INT8_128 : F64("+r", d) : INPUTS);
+  else asm volatile(INT8_128 : F64("=r", d) : INPUTS);
 #undef INPUTS
-#undef PRODUCT
 }

@@ -235,7 +235,7 @@ INLINE void make_dk_and_dv(const Work& work, const Gradients& gradients, const I
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-foveate_backward(const __grid_constant__ Work work, const __grid_constant__ Gradients gradients) {
+foveate_hopper_backward(const __grid_constant__ Work work, const __grid_constant__ Gradients gradients) {
   extern __shared__ __align__(1024) char raw[];
   Memory& memory = *(Memory*)raw;
   if (threadIdx.x < 2 * STAGES) memory.full[threadIdx.x].init(128 + 4);

@@ -10,7 +10,7 @@ constexpr int SLOTS = 6;
 struct Outputs {
   Strided out, lse, peak;
   int* tickets;
-  const float* steps;  // with INT8, the value of one step of each lane's keys
+  const float* key_scales;  // with INT8, as in int8.py
 };
 
 struct alignas(1024) Memory {
@@ -43,7 +43,7 @@ INLINE void gather_items(const Work& work, int* tickets, Memory& memory) {
     Item item(work, (int)__ldg(work.schedule + ticket));
     if (thread == 0) memory.ticket[turn] = gridDim.x + atomicAdd(tickets, 1);
     Tiles<TILE> tiles(work, __ldg(work.counts + item.index));
-    const int row = __ldg(work.query_order + item.group * GROUP + thread);
+    const int row = __ldg(item.queries(work) + thread);
     Stream<TILE, GATHERERS> stream(work, item, tiles, blockIdx.x, &memory.totals.x, thread);
     claim();
     memory.notes[ring.slot][thread] = __int_as_float(row);
@@ -85,18 +85,13 @@ struct Softmax {
   float shrink[2];
   float scale[2] = {SCALE, SCALE};  // from a product to a logit in log2 units
 
-  static INLINE float across_lanes(float x) {
-    x = fmaxf(x, __shfl_xor_sync(ALL, x, 1));
-    return fmaxf(x, __shfl_xor_sync(ALL, x, 2));
-  }
-
   // Sets the level from a tile, for rows that have had no key yet.
   INLINE void begin(const float (&s)[TILE / 2]) {
     UNROLL for (int r = 0; r < 2; ++r) {
       float most = -INF;
       UNROLL for (int j = 0; j < TILE / 8; ++j)
         most = fmaxf(most, fmaxf(s[4 * j + 2 * r], s[4 * j + 2 * r + 1]));
-      most = across_lanes(most) * scale[r];
+      most = max_across_row(most) * scale[r];
       if (level[r] == -1e30f) level[r] = fmaxf(most, -1e30f);
     }
   }
@@ -113,7 +108,7 @@ struct Softmax {
     if (raise) {
       float rise[2];
       UNROLL for (int r = 0; r < 2; ++r) {
-        rise[r] = across_lanes(__int_as_float(excess[r]));
+        rise[r] = max_across_row(__int_as_float(excess[r]));
         shrink[r] = fast_exp2(-rise[r]);
         level[r] += rise[r], total[r] *= shrink[r], excess[r] = 0;
       }
@@ -130,24 +125,10 @@ struct Softmax {
 // One of a lane's rows of `tile` in int8, as its part of a product's operand. Returns a step's value.
 INLINE float round_query(const char* tile, int row, u32* q) {
   const int quarter = threadIdx.x & 3;
-  float x[DIM / 16][4], most = 1e-8f;
-  UNROLL for (int i = 0; i < DIM / 16; ++i) {
-    const uint2 four =
-        *(const uint2*)(tile + swizzled<TILE>(row, 2 * i + quarter / 2) + quarter % 2 * 8);
-    const float2 low = unpack(four.x), high = unpack(four.y);
-    x[i][0] = low.x, x[i][1] = low.y, x[i][2] = high.x, x[i][3] = high.y;
-    UNROLL for (int j = 0; j < 4; ++j) most = fmaxf(most, fabsf(x[i][j]));
-  }
-  most = Softmax::across_lanes(most);
-  const float inverse = __fdividef(127.f, most);
-  UNROLL for (int i = 0; i < DIM / 16; ++i) {
-    // Adding 1.5 * 2^23 leaves the nearest integer in a float's low bits.
-    u32 bits[4];
-    UNROLL for (int j = 0; j < 4; ++j) bits[j] = __float_as_uint(fmaf(x[i][j], inverse, 12582912.f));
-    q[2 * i] = __byte_perm(__byte_perm(bits[0], bits[1], 0x40), __byte_perm(bits[2], bits[3], 0x40),
-                           0x5410);
-  }
-  return most * (1.f / 127);
+  uint2 fours[DIM / 16];
+  UNROLL for (int i = 0; i < DIM / 16; ++i)
+    fours[i] = *(const uint2*)(tile + swizzled<TILE>(row, 2 * i + quarter / 2) + quarter % 2 * 8);
+  return round_query(fours, q);
 }
 
 INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memory) {
@@ -171,7 +152,7 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
     u32 q[INT8 ? DIM / 8 : DIM / 4], p[TILE / 4];
     Softmax softmax;
     if constexpr (INT8) {
-      const float step = __ldg(outputs.steps + header.x / (int)work.groups) * SCALE;
+      const float step = key_step(outputs.key_scales, header.x / (int)work.groups) * SCALE;
       UNROLL for (int r = 0; r < 2; ++r)
         softmax.scale[r] = round_query(memory.tiles[slot], first_row + lane / 4 + 8 * r, q + r) * step;
     } else {
@@ -254,10 +235,8 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
     const Item item(work, header.x);
     float inverse[2], peak[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      float total = softmax.total[r];
-      total += __shfl_xor_sync(ALL, total, 1);
-      total += __shfl_xor_sync(ALL, total, 2);
-      peak[r] = softmax.level[r] + Softmax::across_lanes(__int_as_float(softmax.excess[r]));
+      const float total = sum_across_row(softmax.total[r]);
+      peak[r] = softmax.level[r] + max_across_row(__int_as_float(softmax.excess[r]));
       softmax.total[r] = total, inverse[r] = total == 0.f ? 0.f : __fdividef(1.f, total);
     }
     mma_wait<0>();
@@ -273,7 +252,7 @@ INLINE void attend_items(const Work& work, const Outputs& outputs, Memory& memor
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-foveate_forward(const __grid_constant__ Work work, const __grid_constant__ Outputs outputs) {
+foveate_hopper_forward(const __grid_constant__ Work work, const __grid_constant__ Outputs outputs) {
   extern __shared__ __align__(1024) char raw[];
   Memory& memory = *(Memory*)raw;
   if (threadIdx.x < SLOTS)
