@@ -8,7 +8,15 @@ import torch
 
 import foveate
 from foveate.fidelity import psnr
-from foveate.integrations.comfyui.nodes import Foveate, FoveateCalibrate, FoveateCompare
+from foveate.integrations.comfyui.nodes import (
+    Foveate,
+    FoveateCalibrate,
+    FoveateCompare,
+    FoveateDoctor,
+)
+from foveate.ops.backends import TRITON
+from foveate.policy.timings import BackendTimes, Timings
+from foveate.runtime import doctor
 from tests import oracle, wans
 from tests.comfyui import models
 from tests.comfyui.models import build, condition, faster, last_request, sample, text_of
@@ -112,6 +120,30 @@ def test_an_interruption_stops_them_and_writes_nothing(node, files, monkeypatch)
         else:
             FoveateCalibrate().calibrate("50", "mine", **inputs)
     assert not list(files.iterdir()) and "foveate" not in inputs["guider"].model_options
+
+
+def test_the_doctor_times_the_attention_that_the_model_would_use(files, monkeypatch):
+    monkeypatch.setattr(TRITON, "obstacle", lambda *_: ImportError("Triton is not installed"))
+    model, shapes = build(), []
+
+    def attention_sage(dense, q, *rest, **options):
+        shapes.append(q.shape[1::2])
+        return dense(q, *rest, **options)
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = attention_sage
+    (text,) = FoveateDoctor().examine(True, model)["result"]
+    assert set(shapes) == {(12, 128)} and re.search(r"yours \(.*sage.*\): [\d.]+ ms", text)
+    assert "cannot run: Triton is not installed" in text and not list(files.iterdir())
+
+
+def test_the_doctors_saved_times_reach_the_report(files, monkeypatch):
+    timings = Timings("RTX 4090", 1.6e14, {"triton": BackendTimes(1.2, 0.1, 1.0)}, {})
+    monkeypatch.setattr(doctor, "examine", lambda *_: doctor.Diagnosis(["timed"], timings))
+    assert FoveateDoctor().examine(False)["result"] == ("timed",) and not list(files.iterdir())
+    name = re.search(r"Saved as (\S+)\. ", FoveateDoctor().examine(True)["result"][0])[1]
+    assert Foveate.INPUT_TYPES()["optional"]["costs"][0] == ["none", name]
+    sample(fast := faster(build(), costs=name))
+    assert f"{name}, timed on RTX 4090" in text_of(fast)
 
 
 def test_a_trained_loras_settings_and_predictors_are_used(files, report):
