@@ -15,7 +15,7 @@ from tests import oracle, zoo
 
 every_model = pytest.mark.parametrize("name", zoo.MODELS)
 ALMOST_ALL = {"keep": 0.9999, "dispatch": "sparse"}
-REUSING = {"reuse": True, "dispatch": "sparse", "keep": 0.4, "tolerance": 0.6}
+REUSING = {"reuse": True, "dispatch": "sparse", "keep": 0.4, "tolerance": 0.8}
 # Kandinsky 5 rounds q and k to bfloat16, which magnifies any difference in the layer before.
 CLOSE = {name: 2e-3 if name == "Kandinsky5" else 2e-5 for name in zoo.MODELS}
 

@@ -23,6 +23,8 @@ HEIGHT, WIDTH, FRAMES = 64, 96, 9
 PICTURE = Image.new("RGB", (WIDTH, HEIGHT), "grey")
 CLIP = [PICTURE] * FRAMES
 FLOW = diffusers.FlowMatchEulerDiscreteScheduler
+# diffusers 0.44 renamed this pipeline.
+P_IMAGE = "PImageOSS" if hasattr(diffusers, "PImageOSSModularPipeline") else "PH3Image"
 
 
 def flow(shift=5.0, **options):
@@ -36,6 +38,10 @@ def unipc():
 
 def cog_ddim():
     return diffusers.CogVideoXDDIMScheduler(prediction_type="v_prediction", clip_sample=False)
+
+
+def h3_with_given_sigmas(**options):
+    return diffusers.MiniMaxH3Scheduler(shift_provided_sigmas=False, **options)
 
 
 def edm():
@@ -311,8 +317,8 @@ MODULAR = {
     ),
     "MiniMaxH3": Entry("MiniMaxH3", diffusers.MiniMaxH3Scheduler, request=H3),
     "PAN2": Entry("PAN2", config={"in_channels": 9}),
-    "PH3Image": Entry("MiniMaxH3", diffusers.MiniMaxH3Scheduler, request=H3_TEXT),
-    "PikaH3Flex": Entry("MiniMaxH3", diffusers.MiniMaxH3Scheduler, request=H3),
+    P_IMAGE: Entry("MiniMaxH3", h3_with_given_sigmas, request=H3_TEXT),
+    "PikaH3Flex": Entry("MiniMaxH3", h3_with_given_sigmas, request=H3),
     "Wan": Entry("Wan", unipc),
     "Wan22": Entry("Wan", unipc),
     "Wan22Image2Video": Entry("Wan", unipc, {"in_channels": 12}, CONDITION),
@@ -368,7 +374,7 @@ def _components(entry, dtype):
         "guider": diffusers.ClassifierFreeGuidance(4.0),
         "safety_checker": parts.SafetyChecker(),
         "vocoder": parts.ImageEncoder(),
-        "connectors": parts.connectors,
+        "connectors": parts.Connectors(),
         "image_encoder": parts.ImageEncoder().to(dtype),
         **dict.fromkeys(("image_processor", "feature_extractor"), parts.ImageProcessor()),
         **entry.members,
@@ -398,7 +404,7 @@ def _modular_pipeline(kind, entry, dtype):
     if "transformer_2" in pipe.component_names:
         components["transformer_2"] = _transformer(entry, dtype)
     if "audio_scheduler" in pipe.component_names:
-        components["audio_scheduler"] = diffusers.MiniMaxH3Scheduler(shift=3.0)
+        components["audio_scheduler"] = h3_with_given_sigmas(shift=3.0)
     del components["guider"]
     vars(pipe).update(components)
     pipe.set_progress_bar_config(disable=True)

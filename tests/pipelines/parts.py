@@ -76,9 +76,17 @@ class SafetyChecker:
         return True
 
 
-def connectors(embeds, mask, **_):
+class Connectors(nn.Module):
     """LTX-2's, which make the prompts for the video and for its audio."""
-    return embeds, embeds, mask
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1))
+
+    dtype, device = Vae.dtype, Vae.device
+
+    def forward(self, embeds, mask, **_):
+        return embeds, embeds, mask
 
 
 class ImageEncoder(nn.Module):

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foveate.ops.backends import HOPPER, REFERENCE
-from foveate.policy import attention, costs, generation, sampler
+from foveate.policy import attention, costs, generation, layer_history, sampler
 from foveate.policy.attention import Outlook
 from foveate.policy.config import Config
 from foveate.policy.forecasts import Forecasts
 from foveate.policy.generation import History, StepInfo
-from foveate.policy.layer_history import LayerHistory
-from foveate.policy.plans import Learnt
+from foveate.policy.layer_history import LayerHistory, Measurements
+from foveate.policy.plans import Action, LayerPlan, Learnt, StepPlan
 from foveate.policy.reasons import Reason
 from foveate.policy.setup import CallRole, Rules, Setup
 from foveate.policy.shapes import CallShape, Device
@@ -73,6 +73,41 @@ def test_a_larger_tolerance_takes_fewer_keys_and_an_overrun_takes_more():
     found = [keys(plan_at(0.9, tolerance)) for tolerance in (0.07, 0.15, 0.5)]
     assert found[0] > found[1] > found[2]
     assert keys(plan_at(0.9, 0.15, spent=0.2**2)) > 1.2 * found[1]
+
+
+def learnt_from(layers, plan, head_mse):
+    """The history after a step without CFG, in which each layer ran by `plan` and erred so."""
+    ones, errors = np.ones(3), np.broadcast_to(head_mse, (3, 12))[..., None, None]
+    found = Measurements(
+        np.ones(1), ones, np.zeros((3, 12)), ones, errors, np.zeros((3, 0)), ones, ones, ones
+    )
+    return layer_history.learn(layers, StepPlan((plan,) * 3), found, [CallRole(1, 0)], 1.0)
+
+
+@pytest.mark.parametrize("decided_in_layer", [False, True])
+def test_a_sharp_head_settles_above_the_keep_ratio_at_which_it_fails(decided_in_layer):
+    """It hardly errs with 20% of the keys, and with 10% it errs 250 times as much."""
+
+    def true_mse(keep):
+        return 1e-3 * (np.array(keep) / 0.15) ** -8
+
+    setup, errors = setup_for()._replace(storage=Storage()), []
+    outlook = Outlook(np.array([1.0]), np.array([20.0]), 1, (CallRole(1, 0),), True)
+    probe = LayerPlan(Action.DENSE, probes_sparse=True)
+    layers = LayerHistory.unknown(3, 12)
+    if not decided_in_layer:
+        layers = learnt_from(layers, probe, true_mse([0.15] * 12))
+    for step in range(8):
+        plan = attention.plan_layers(setup, layers, outlook)[0]
+        if decided_in_layer and step == 0:
+            squares = np.stack([np.full(12, 1 / 12), true_mse([0.15] * 12)])[None]
+            plan = attention.decide_layer(
+                setup, dataclasses.replace(probe, prices=(20.0,)), squares
+            )
+        assert plan.action == Action.SPARSE
+        errors.append(true_mse(plan.keep).sum() ** 0.5 / plan.error)
+        layers = learnt_from(layers, plan, true_mse(plan.keep))
+    assert max(errors) < 3, errors
 
 
 def test_planning_changes_nothing_that_it_is_given():

@@ -79,7 +79,9 @@ def moving(group):
     silent = [before == after for before, after in itertools.pairwise(sent)]
     assert any(silent) and silent == [mark == "." for mark in found["reuse"].request.schedule]
 
-    with foveate.apply(pipe, group=group, split_guidance=True, **reuse) as handle:
+    with foveate.apply(
+        pipe, group=group, split_guidance=True, **reuse | {"tolerance": 0.6}
+    ) as handle:
         assert oracle.error(wans.sample(pipe, (4, 8, 16), steps=20), want) < 0.05
     report = handle.report()
     assert report.skipped_calls and report.sparse_calls

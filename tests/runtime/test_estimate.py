@@ -19,7 +19,7 @@ def pipe(short_is_long, kernel_costs):
 
 
 def run(pipe, **settings):
-    with foveate.apply(pipe, tolerance=0.1, **settings) as handle:
+    with foveate.apply(pipe, **{"tolerance": 0.1} | settings) as handle:
         latents = wans.sample(pipe, GRID, guidance_scale=1)
     return latents, handle.report()
 
@@ -77,8 +77,8 @@ def test_other_weights_for_one_function_get_the_same_estimate(pipe, rewrite):
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_they_get_the_same_plan_if_plans_follow_every_stream_gain(pipe, rewrite, monkeypatch):
     monkeypatch.setattr(fitted, "USUAL_GAINS", (fitted.MEAN_GAIN, fitted.MEAN_GAIN))
-    before, after = before_and_after(pipe, rewrite)
-    # The repair's fit depends a little on the channels' scales, and so the true error does too.
+    before, after = before_and_after(pipe, rewrite, tolerance=0.2)
+    # The repair and the selection depend a little on the channels' scales, as does the true error.
     assert after.request.error == pytest.approx(before.request.error, rel=0.1)
     assert after.keep == pytest.approx(before.keep, rel=0.05)
 

@@ -18,7 +18,7 @@ from tests.runtime.test_requests import ALL, FORECASTS
             {},
             "no forecasts, sparse attention, sharing between CFG branches or cache: a sequence",
         ),
-        (ALL, {"steps": 4}, "no forecasts: the request has too few steps"),
+        (ALL, {"steps": 3}, "no forecasts: the request has too few steps"),
         (
             ALL | {"reuse": False},
             {},

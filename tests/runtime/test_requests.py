@@ -222,7 +222,7 @@ def test_windows_of_one_step_are_each_as_right_as_alone():
                 windows = [x - model(x, timestep[None], text).sample / 20 for x in windows]
         return windows
 
-    handle = foveate.apply(model, **ALL)
+    handle = foveate.apply(model, **ALL | {"tolerance": 0.6})
     torch.testing.assert_close(sample([0, 1, 3]), [sample([start])[0] for start in (0, 1, 3)])
     assert handle.report().skipped_calls and handle.report().sparse_calls
 
@@ -325,7 +325,7 @@ def test_forecasts_go_on_when_offloading_puts_the_models_forward_back():
 
 def test_compiled_blocks_share_one_graph_over_all_steps_and_actions():
     pipe, counter = wans.smooth_pipeline(), CompileCounterWithBackend("aot_eager")
-    handle = foveate.apply(pipe, **ALL)
+    handle = foveate.apply(pipe, **ALL | {"tolerance": 0.6})
     want = wans.sample(pipe, steps=14)
     pipe.transformer.compile_repeated_blocks(fullgraph=True, backend=counter)
     torch.testing.assert_close(wans.sample(pipe, steps=14), want)

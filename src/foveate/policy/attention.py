@@ -304,5 +304,6 @@ def decide_layer(setup: Setup, plan: LayerPlan, squares: Array) -> LayerPlan:
     if not gains[0]:
         return replace(decided, action=Action.DENSE, reason=Reason.TOO_INACCURATE)
     ratios, error = tuple(keep[0].tolist()), math.sqrt(mse_at(head_mse, keep[0]))
-    sparse = replace(decided, action=Action.SPARSE, keep=ratios, error=error)
+    probed = tuple(head_mse.tolist())
+    sparse = replace(decided, action=Action.SPARSE, keep=ratios, error=error, probed_mse=probed)
     return _with_int8(setup, sparse, float(int8_error[0]), plan.prices[0])

@@ -93,3 +93,8 @@ before. It is made only below that sigma, which is the largest that was fitted."
 LAST_DISCOUNT = 1.25
 """Plans divide that forecast's error by this, since they count other errors before the model has
 magnified them."""
+
+# Fitted on both test beds at 3,120 and 6,240 tokens: 4 and 20 steps without CFG, two prompts.
+
+LARGEST_FALL = 2.0
+"""One sparse call lowers the squared error that is expected of a head by at most this factor."""

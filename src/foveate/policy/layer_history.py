@@ -215,7 +215,9 @@ def _update_errors(
 ) -> None:
     """`by_head` is the first branch's squared error, and the other two are after guidance."""
     keep = np.array(ran.keep or [PROBE_KEEP])
-    new.head_mse[layer] = by_head * (keep / PROBE_KEEP) ** fitted.ERROR_DECAY
+    measured = by_head * (keep / PROBE_KEEP) ** fitted.ERROR_DECAY
+    least = _least_credible(np.array(ran.probed_mse or new.head_mse[layer])) if ran.keep else 0
+    new.head_mse[layer] = np.maximum(measured, least)
     total = max(float(by_head.sum()), 1 / _HUGE)
     if ran.probes_sparse:
         new.cfg_gain[layer], new.shared_cfg_gain[layer] = guided / total, shared / total
@@ -223,6 +225,15 @@ def _update_errors(
         new.cfg_gain[layer] = guided / total
     else:
         new.shared_cfg_gain[layer] = guided / total
+
+
+def _least_credible(expected: Array) -> Array:
+    """The lowest `head_mse` to conclude from a sparse call, given what was `expected` of it.
+
+    A head with sharp attention hardly errs until a key that it needs is left out. A small error
+    therefore says little about a much smaller keep ratio, which is approached over several steps.
+    """
+    return np.where(expected < 1, expected / fitted.LARGEST_FALL, 0)  # more means unmeasured
 
 
 def _update_drift(new: LayerHistory, layer: int, ran: LayerPlan, measured: float) -> None:

@@ -37,6 +37,7 @@ class LayerPlan:
         prices: for `PROBE_THEN_DECIDE`, the time that a squared error of 1 is worth, in this step
             and in each later one.
         later_saving: the time that such a layer, once it has decided, expects to save in those.
+        probed_mse: each head's squared error in the probe by which such a layer has decided.
     """
 
     action: Action
@@ -50,6 +51,7 @@ class LayerPlan:
     transfer_error: float = 0.0
     prices: tuple[float, ...] = ()
     later_saving: float = 0.0
+    probed_mse: tuple[float, ...] = ()
 
     @property
     def mean_keep(self) -> float:

@@ -99,8 +99,8 @@ class Reason(Enum):
     )
     TOO_FEW_STEPS = (
         "first steps",
-        "the request has too few steps, since the first ones measure the model and the last one "
-        "checks the result; more steps would gain",
+        "the request has too few steps, since the first three measure the model and the last one "
+        "usually checks the result; more steps would gain",
     )
     BRANCHES_DIFFER = (
         "branches differ",

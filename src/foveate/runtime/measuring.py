@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from foveate.devices import resident
+from foveate.kernels import GROUP
 from foveate.ops.order import STRETCHES, spread
 from foveate.ops.placement import PROBED_QUERIES, View
 from foveate.ops.probe import probe, sampled_groups, try_selections
@@ -26,9 +27,9 @@ _REPAIR_SAMPLES = 8  # samples of rows that the repairs take in turn
 
 
 class ProbeSelection(NamedTuple):
-    """The queries that a leading CFG branch probed, their keys, and the keys' order by content."""
+    """The groups that a leading CFG branch probed, their keys, and the keys' order by content."""
 
-    rows: Tensor
+    groups: Tensor
     selection: Tensor
     order: Tensor | None
 
@@ -119,11 +120,12 @@ class Meter:
         if layer not in self.selections or not plan.shares_selection:
             # A plan that rests on this probe alone needs more queries.
             count = PROBED_GROUPS * (2 if plan.action == Action.PROBE_THEN_DECIDE else 1)
-            groups, rows = sampled_groups(view.layout, self.step, count)
+            groups, _ = sampled_groups(view.layout, self.step, count)
             asked = self.of_first_branch(view[:3]), view.layout, groups, (PROBE_KEEP,)
             selection = self.for_all_branches(view.selector.try_shares(*asked))
-            self.selections[layer] = ProbeSelection(rows, selection, order)
-        rows, selection, _ = self.selections[layer]
+            self.selections[layer] = ProbeSelection(groups, selection, order)
+        groups, selection, _ = self.selections[layer]
+        rows = view.layout.queries.view(-1, GROUP)[groups]  # which follow this branch's own text
         tried = try_selections(view, rows, selection, self.tail, self.tries_int8)
         if self.tries_int8:
             self.probes.int8[layer] = tried[::2].flatten(1).square().sum(1)
