@@ -23,8 +23,8 @@ from foveate.policy.reasons import Reason
 from foveate.runtime.model import Variant
 
 PLANS = {
-    4: (0.33, 0.2, 0.2, 0),
-    20: (1, 0.3, 0.21, 0.36, 0, 0.21, 0, 0.19, 0, 0, 0.17, 0, 0, 0.16, 0, 0, 0.14, 0, 0.16, 0),
+    4: (0.37, 0.19, 0.18, 0),
+    20: (1, 0.34, 0.3, 0.29, 0, 0.28, 0, 0.22, 0, 0, 0.2, 0, 0, 0.19, 0, 0, 0.18, 0, 0.16, 0),
 }
 """For each step, the mean keep ratio of its layers. It is 0 where the step is forecast."""
 

@@ -2,7 +2,7 @@
 
 Costs follow from sizes alone, so that no plan depends on a timing. The constants are those of
 `foveate bench` on an H100 and an H200, and each backend gives its own. No other GPU has been timed.
-For those, the kernels and FlashAttention-2 were timed on an H100 that was held to `mma.sync`. That
+For those, the kernels and FlashAttention-2 were timed on an H200 that was held to `mma.sync`. That
 is cautious for a GeForce, where INT8 has four times the rate of bfloat16 and not twice. A user's
 file of `Timings` replaces these figures.
 """

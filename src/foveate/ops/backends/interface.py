@@ -59,7 +59,7 @@ class AttentionBackend(ABC):
         """On an H100, beside cuDNN."""
 
     def costs_without_wgmma(self, head_dim: int) -> KernelCosts:
-        """On an H100 that is held to what other GPUs have, beside FlashAttention-2."""
+        """On an H200 that is held to what other GPUs have, beside FlashAttention-2."""
         return self.costs(head_dim)
 
     @abstractmethod
