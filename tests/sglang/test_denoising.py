@@ -98,9 +98,14 @@ def test_a_share_of_the_keys_gives_the_same_on_two_ranks_as_on_one(results, fami
 
 
 def test_split_cfg_branches_are_estimated_as_their_guided_sum(results):
-    reports = (results(layout)[0]["wan"]["whole policy"]["report"] for layout in LAYOUTS)
-    one, *_, split = (float(text.split("estimated error ")[1].split()[0]) for text in reports)
-    assert 1 / 3 < split / one < 3
+    """The layouts have different plans, so each estimate is taken over its own true error."""
+
+    def ratio(layout):
+        cases = results(layout)[0]["wan"]
+        estimate = float(cases["whole policy"]["report"].split("estimated error ")[1].split()[0])
+        return estimate / error(cases["whole policy"], cases["plain"])
+
+    assert 1 / 2 < ratio("CFG parallel") / ratio("one rank") < 2
 
 
 @every_layout
