@@ -51,6 +51,16 @@ def test_a_handle_attends_as_it_did(source):
     assert handle.report().sparse_calls and not handle.report().dense_calls
 
 
+def test_its_sparse_training_is_forecast_only_if_it_is_given_a_tolerance():
+    def dispatch(**settings):
+        with foveate.apply(store.base(), "handle", **settings) as handle:
+            return handle.config.dispatch
+
+    assert dispatch() == dispatch(tolerance="fast", reuse=True) == "sparse"
+    assert dispatch(tolerance="fast") == "trained"
+    assert dispatch(tolerance="fast", dispatch="auto") == "auto"
+
+
 def learnt(run):
     """The keys' biases get only rounding for a gradient, which Adam makes large."""
     files = [*Path(run).glob("transformer/*.safetensors"), *Path(run).glob("*lora*.safetensors")]

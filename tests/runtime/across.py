@@ -87,6 +87,13 @@ def moving(group):
     assert report.skipped_calls and report.sparse_calls
     assert report.sparse_calls + report.dense_calls == 2 * (report.request.computed_steps + 1)
 
+    trained = {**SPARSE, "dispatch": "trained", "reuse": True}
+    with foveate.apply(pipe, **trained):
+        want = wans.sample(pipe, (4, 8, 16), steps=20)
+    with foveate.apply(pipe, group=group, **trained) as handle:
+        assert oracle.error(wans.sample(pipe, (4, 8, 16), steps=20), want) < 1e-4
+    assert set(handle.report().request.schedule) == set("F.")
+
 
 def between_nodes(group):
     """Eight bits cut the bytes, and the report counts their error. Far states follow near ones."""

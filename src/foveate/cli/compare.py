@@ -42,7 +42,7 @@ def compare(
     with ranks.launched(timeout):
         repeated = [text for text in texts for _ in range(samples)]
         subject = load_subject(model, repeated, seed, video, **loading)
-        settings = calibrated(subject.config, calibration, attention)
+        settings = calibrated(subject.config, calibration, attention, is_stored=True)
         results = job.compare_subject(subject, *settings, out)
     if is_speaker():
         print_comparison(results)

@@ -34,7 +34,8 @@ def generate(
     with ranks.launched(timeout):
         ranks.first(lambda: prepare_output(out))
         subject = load_subject(model, [prompt], seed, video, "Generating", **loading)
-        (case,), settings = subject.cases, calibrated(subject.config, calibration, attention)
+        (case,) = subject.cases
+        settings = calibrated(subject.config, calibration, attention, is_stored=True)
         with timed_stages(subject.pipeline) as stages:
             with subject.accelerated(*settings) as handle:
                 denoised = case.denoise(None)

@@ -94,7 +94,11 @@ ATTENTION = {
         str | None, _attention(help="How tokens are chosen: pooled, or learned in training.")
     ],
     "dispatch": Annotated[
-        str | None, _attention(help="auto is sparse only where that pays; sparse and dense force.")
+        str | None,
+        _attention(
+            help="auto is sparse only where that pays, and sparse and dense force their attention. "
+            "trained is like sparse, and also forecasts steps."
+        ),
     ],
     "backend": Backend,
     "costs": Annotated[str | None, _attention(help="A file from `foveate doctor --out`.")],

@@ -67,7 +67,10 @@ def compare(
     The other arguments are those of `apply`. An earlier `apply` is removed.
     """
     subject = of_pipeline(pipeline, requests, decode, config, spec, fps, fast_decode)
-    return compare_subject(subject, *calibrated(subject.config, calibration, settings), Path(out))
+    chosen = calibrated(
+        subject.config, calibration, settings, isinstance(config, str | os.PathLike)
+    )
+    return compare_subject(subject, *chosen, Path(out))
 
 
 def _timed(case: Case) -> tuple[Tensor, float]:

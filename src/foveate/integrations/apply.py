@@ -13,7 +13,7 @@ from foveate.integrations.residency import resident_bytes_of
 from foveate.integrations.spec import ModelSpec
 from foveate.integrations.video_attention import VideoAttention
 from foveate.ops.attention import check_flag
-from foveate.policy.config import Config, changed
+from foveate.policy.config import Config, changed, for_generation
 from foveate.runtime.calibration import Calibration, with_calibration
 from foveate.runtime.handle import Handle
 from foveate.runtime.model import ModelInfo, Variant
@@ -70,7 +70,7 @@ def apply(
         folders, config = [Path(config)], stored.read_config(Path(config))
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config must be a foveate.Config or a folder, not {type(config).__name__}")
-    config, variant = calibrated(config or Config(), calibration, settings)
+    config, variant = calibrated(config or Config(), calibration, settings, bool(folders))
     check_flag("fast_decode", fast_decode)
     vae = None
     if fast_decode:
@@ -84,8 +84,14 @@ def calibrated(
     config: Config,
     calibration: Calibration | str | os.PathLike[str] | None,
     settings: Mapping[str, object],
+    is_stored: bool = False,
 ) -> tuple[Config, Variant]:
-    """`config` under a calibration, if there is one, and then with the `settings`."""
+    """`config` under a calibration, if there is one, and then with the `settings`.
+
+    Older runs store the `dispatch` of their training. They are forecast only if given a tolerance.
+    """
+    if is_stored and "tolerance" in settings and settings.get("reuse", config.reuse) is None:
+        config = for_generation(config)
     own, prior = with_calibration(calibration, settings)
     return changed(config, **own), Variant(prior=prior)
 

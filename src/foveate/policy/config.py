@@ -17,7 +17,7 @@ _TRAINING_PRESETS = {"careful": 0.035, "balanced": 0.07, "fast": 0.2}
 
 _CHOICES: dict[str, tuple[object, ...]] = {
     "selector": ("pooled", "learned"),
-    "dispatch": ("auto", "sparse", "dense"),
+    "dispatch": ("auto", "sparse", "dense", "trained"),
     "rank": (32, 64),
 }
 
@@ -37,12 +37,13 @@ class Config:
         recall: the share of the best possible mass at which a block's predictors are ready.
         taper: in training, the steps over which each head's share of keys falls to its target.
         dispatch: "auto" runs dense wherever sparse is slower or errs too much. "sparse" and
-            "dense" force it.
+            "dense" force it. "trained" is for a model that was trained with "sparse": it attends
+            just as it did then, and `tolerance` is spent on forecasts.
         tolerance: the relative error to expect in a video's final latents, or one of the presets
             "careful", "balanced" and "fast". In training, that of a block's attention.
         reuse: use results of earlier denoising steps, to forecast whole steps and to complete
-            sparse attention. By default it is on under `dispatch="auto"`, for long sequences and
-            without `mass`.
+            sparse attention. By default it is on for long sequences, under `dispatch="trained"`
+            and under "auto" without `mass`.
         cache_gib: what the attention cache may take on each GPU. By default, 40% of what the
             weights leave.
         offload_gib: what it may keep in host memory beyond that. By default, twice as much.
@@ -140,6 +141,17 @@ def portable(config: Config) -> Config:
 
 def is_dense(config: Config) -> bool:
     return config.dispatch == "dense" or config.keep == 1 or config.mass == 1
+
+
+def forces_sparse(config: Config) -> bool:
+    return config.dispatch in ("sparse", "trained")
+
+
+def for_generation(trained_with: Config) -> Config:
+    """The settings for a model whose weights have adapted to its attention in training."""
+    if trained_with.dispatch != "sparse":
+        return trained_with
+    return dataclasses.replace(trained_with, dispatch="trained")
 
 
 def changed(config: Config, **settings: object) -> Config:

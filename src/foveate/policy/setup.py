@@ -136,6 +136,8 @@ class Setup(NamedTuple):
     @property
     def has_fixed_plan(self) -> bool:
         """Whether every step attends alike, so that nothing needs to be measured."""
+        if self.config.dispatch == "trained":
+            return True
         return not self.reuses and (self.config.dispatch != "auto" or bool(self.sparse_obstacle))
 
 
@@ -157,7 +159,8 @@ def reuse_setting_obstacle(config: Config, tokens: int | None = None) -> Reason 
     """Why the settings rule reuse out. `tokens` is None if the host itself asks for forecasts."""
     if config.reuse is not None:
         return None if config.reuse else Reason.REUSE_OFF
-    if config.dispatch != "auto" or config.mass is not None or is_dense(config):
+    is_automatic = config.dispatch == "auto" and config.mass is None
+    if not (is_automatic or config.dispatch == "trained") or is_dense(config):
         return Reason.REUSE_OFF
     return Reason.SEQUENCE_TOO_SHORT if tokens is not None and tokens < costs.SHORTEST else None
 
@@ -258,6 +261,8 @@ def unused_storage(
     """
     storage, dense = setup.storage, setup.sparse_obstacle
     uncached = unshared = None
+    if setup.config.dispatch == "trained" and not dense:
+        return Reason.AS_TRAINED if len(calls) > 1 else None, Reason.AS_TRAINED
     if not storage.layers:
         by_rules = None if setup.rules.anchors else setup.left_out
         uncached = dense or setup.reuse_obstacle or obstacle or by_rules or Reason.NO_ROOM

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from foveate.ops.attention import DEFAULT_KEEP
 from foveate.policy.budget import LEAST_KEEP, Budget
-from foveate.policy.config import Config, is_dense
+from foveate.policy.config import Config, forces_sparse, is_dense
 from foveate.policy.costs import Costs
 from foveate.policy.plans import Action, LayerPlan, Learnt, StepPlan, all_dense, dense_layer
 from foveate.policy.reasons import Reason
@@ -30,10 +30,10 @@ def plan_pass(config: Config, costs: Costs, learnt: Learnt, heads: int) -> StepP
         return all_dense(len(learnt.budgets), why, learnt.stretch)
 
     def layer(budget: Budget | None, why: Reason | None) -> LayerPlan:
-        if config.dispatch == "sparse" and config.selector != "learned":
+        if forces_sparse(config) and config.selector != "learned":
             # With `mass`, the keep ratios are found on the device.
             budget = Budget((0.0 if config.mass else config.keep or DEFAULT_KEEP,) * heads, None)
-        elif config.dispatch == "sparse":
+        elif forces_sparse(config):
             budget = budget or Budget((config.keep or DEFAULT_KEEP,) * heads, None)
         if why or budget is None:
             return dense_layer(why or Reason.TOO_FEW_STEPS)

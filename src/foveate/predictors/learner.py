@@ -15,7 +15,7 @@ from foveate.ops.placement import Placement
 from foveate.ops.selector import GROUPS, Selector
 from foveate.ops.state import Triple
 from foveate.policy import budget
-from foveate.policy.config import Config, allowed_error, is_dense
+from foveate.policy.config import Config, allowed_error, forces_sparse, is_dense
 from foveate.policy.plans import Learnt
 from foveate.policy.reasons import Reason
 from foveate.predictors import predictor, profiler
@@ -201,7 +201,7 @@ class Learner:
         weight = (1 / counts.float()).clamp(min=_NEW_WEIGHT)[:, None, None]
         average = state["profile"].lerp(latest, weight)
         errors = Profile.of(average).orders.sum((0, 2))
-        fixed = not self.learns and self.config.dispatch == "sparse"  # as `foveate.attention` is
+        fixed = not self.learns and forces_sparse(self.config)  # as `foveate.attention` is
         if errors.min() < _BETTER_ORDER * errors[state["order"]] and not fixed:
             # The rest of the profile is of the old order, so the next one replaces it.
             state["order"], counts = errors.argmin(), torch.zeros_like(counts)

@@ -25,7 +25,7 @@ from foveate.pipelines import loras
 from foveate.pipelines import weights as files
 from foveate.pipelines.sources import mapped_model
 from foveate.pipelines.spec import SLOTS, PipelineSpec
-from foveate.policy.config import is_dense
+from foveate.policy.config import for_generation, is_dense
 from foveate.runtime import stored
 from foveate.runtime.handle import Handle
 from foveate.train.corpus import Corpus
@@ -114,7 +114,7 @@ def export(run: Path, model: Any, handle: Handle, spec: PipelineSpec, settings: 
             weights[name] = gathered.cpu()
 
     def write() -> None:
-        config = dataclasses.replace(handle.config, taper=0)
+        config = for_generation(dataclasses.replace(handle.config, taper=0))
         if settings.tune == "predictors":
             # The model was not trained sparse, so it gets the defaults' protection.
             config = dataclasses.replace(config, dispatch="auto", keep=None, mass=None)

@@ -123,7 +123,8 @@ class Foveate:
             "costs": _chosen_file("costs file", costs, ".json") or _AUTO,
         }
         settings = {name: value for name, value in given.items() if value != _AUTO}
-        config, variant = calibrated(config, _chosen_file("calibration", calibration), settings)
+        found = _chosen_file("calibration", calibration)
+        config, variant = calibrated(config, found, settings, is_stored=trained is not None)
         accelerator, model = Accelerator(config, variant, trained), model.clone()
         model.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, KEY)
         model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, accelerator.sample)
