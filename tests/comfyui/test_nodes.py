@@ -160,7 +160,7 @@ def test_a_trained_loras_settings_and_predictors_are_used(files, report):
     assert [block.stage for block in report().blocks] == [2, 2] and not report().dense_calls
     assert report().keep == pytest.approx(0.3, abs=0.02)
     own = faster(build(), "fast", keep=0.5, lora_settings="my lora.safetensors")
-    wanted = dataclasses.replace(handle.config, keep=0.5, tolerance="fast")
+    wanted = dataclasses.replace(handle.config, keep=0.5, tolerance="fast", dispatch="trained")
     assert own.get_attachment("foveate").config == wanted
     with pytest.raises(ValueError, match="is not a foveate-calibration file"):
         faster(build(), calibration="my lora.safetensors")

@@ -36,7 +36,7 @@ def test_psnr_and_ssim_agree_with_scikit_image():
 def test_a_run_brings_its_settings_and_a_seed_repeats(run):
     sampler = load_sampler(str(run))
     assert sampler.attention == Config(
-        **SETTINGS["attention"], dispatch="sparse", selector="learned"
+        **SETTINGS["attention"], dispatch="trained", selector="learned"
     )
 
     def video(**changes):
