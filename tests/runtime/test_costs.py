@@ -86,7 +86,7 @@ def test_ranks_use_the_first_ones_file(tmp_path):
     [
         ({"version": 2}, "version"),
         ({"dense_flops": 0}, "positive"),
-        ({"dense_flops": "fast"}, "cannot be used"),
+        ({"dense_flops": "fast"}, "positive numbers.*'fast'"),
         ({"backends": {"triton": {"per_key": 1}}}, "cannot be used"),
         ({"dense_kernels": []}, "cannot be used"),
     ],

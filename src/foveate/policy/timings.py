@@ -41,9 +41,13 @@ class Timings:
     def __post_init__(self) -> None:
         times = [self.dense_flops, *self.dense_kernels.values()]
         times += [x for each in self.backends.values() for x in (each.per_key, each.overhead)]
-        times += [1 - each.int8_saving for each in self.backends.values()]
-        if not all(0 < time < math.inf for time in times):
-            raise ValueError("its times must be positive numbers")
+        savings = [each.int8_saving for each in self.backends.values()]
+        for values, least, most in ((times, 0, math.inf), (savings, -math.inf, 1)):
+            for value in values:
+                if not (isinstance(value, int | float) and least < value < most):
+                    raise ValueError(
+                        f"times must be positive numbers and savings below 1, but it has {value!r}"
+                    )
 
     def content(self) -> dict[str, Any]:
         return asdict(self) | {"backends": {n: x._asdict() for n, x in self.backends.items()}}
@@ -69,8 +73,10 @@ class Timings:
         content = read_json(path, *_FORMAT)
         try:
             return cls.of(content)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} cannot be used: {error!r}") from None
+        except KeyError as error:
+            raise ValueError(f"{path} cannot be used: it lacks {error}") from None
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} cannot be used: {error}") from None
 
 
 class NamedTimings(NamedTuple):
