@@ -104,9 +104,11 @@ def capacity(device: torch.device) -> tuple[float | None, float | None]:
     return each * card.multi_processor_count, card.total_memory * allowed
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def synchronized_time() -> float:
+    """The time in seconds, read once any GPU has finished the work that it was given."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def device_name(device: torch.device) -> str:

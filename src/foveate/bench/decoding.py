@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from foveate.bench.fitting import VAE_5B, random_model
 from foveate.bench.timing import PeakMemory
-from foveate.devices import best_device, synchronize
+from foveate.devices import best_device, synchronized_time
 from foveate.integrations.decoding import WAN_VAE, fast_decoding
 
 Decoder = Callable[[Tensor], Tensor]
@@ -79,11 +78,9 @@ def measure(job: Job) -> list[Row]:
     for name, decode in _decoders(job):
         decode(latents[:, :, : 3 if job.kind == WAN_VAE else None])
         with PeakMemory(device) as memory:
-            synchronize(device)
-            start = time.perf_counter()
+            start = synchronized_time()
             video = decode(latents)
-            synchronize(device)
-            seconds = time.perf_counter() - start
+            seconds = synchronized_time() - start
         reference = video if reference is None else reference
         error = float((video.float() - reference).norm() / reference.norm())
         rows.append(Row(name, seconds, error, memory.gib))

@@ -10,7 +10,6 @@ import functools
 import gc
 import json
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -23,7 +22,7 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from foveate.data.encoders import Pretrained
-from foveate.devices import best_device, compute_dtype, synchronize
+from foveate.devices import best_device, compute_dtype, synchronized_time
 from foveate.generate.additions import Additions
 from foveate.generate.requests import Request
 from foveate.generate.samplers import Sampler
@@ -149,28 +148,23 @@ class _Stopped(Exception):
     pass
 
 
-def _now() -> float:
-    synchronize(best_device())
-    return time.perf_counter()
-
-
 @contextmanager
 def _measured(row: dict[str, Any], stage: str) -> Iterator[None]:
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    row[stage], start = {}, _now()
+    row[stage], start = {}, synchronized_time()
     yield
-    row[stage]["seconds"] = _now() - start
+    row[stage]["seconds"] = synchronized_time() - start
     row[stage]["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
 
 
 def _calls(sampler: Sampler, request: Request, count: int) -> list[float]:
     """The seconds of the transformer's first `count` calls, after which the request is stopped."""
-    times = [_now()]
+    times = [synchronized_time()]
 
     def called(*_: object) -> None:
-        times.append(_now())
+        times.append(synchronized_time())
         if len(times) > count:
             raise _Stopped
 

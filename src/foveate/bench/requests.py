@@ -6,7 +6,6 @@ it made for the rough test bed at the default tolerance.
 
 import dataclasses
 import functools
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import diffusers
 import torch
 
 from foveate.bench import fitting
-from foveate.devices import best_device, synchronize
+from foveate.devices import best_device, synchronized_time
 from foveate.integrations.apply import attach
 from foveate.ops.dense import fastest_dense
 from foveate.policy.config import Config
@@ -65,31 +64,26 @@ def _forced(keeps: Sequence[float], plan: StepPlan, computed_before: int) -> Ste
     return dataclasses.replace(plan, layers=(layer,) * len(plan.layers))
 
 
-def _now() -> float:
-    synchronize(best_device())
-    return time.perf_counter()
-
-
 def _timed(pipeline: Any, steps: int, video: dict[str, int]) -> tuple[Seconds, float]:
     """A request's seconds, and those of its last step."""
-    times = [_now()]
+    times = [synchronized_time()]
 
     def note_time(_: object, step: int, *__: object) -> dict[str, object]:
         if step >= steps - 2:
-            times.append(_now())
+            times.append(synchronized_time())
         return {}
 
     with fastest_dense():
         pipeline(**_REQUEST, **video, num_inference_steps=steps, callback_on_step_end=note_time)
-    return Seconds(times[-1] - times[0], _now() - times[-1]), times[-1] - times[-2]
+    return Seconds(times[-1] - times[0], synchronized_time() - times[-1]), times[-1] - times[-2]
 
 
 def _with_foveate(pipeline: Any, steps: int, video: dict[str, int]) -> tuple[Seconds, str]:
     computed = frozenset(step for step, keep in enumerate(PLANS[steps]) if keep)
     variant = Variant(replan=functools.partial(_forced, PLANS[steps]), forced_steps=computed)
-    start = _now()
+    start = synchronized_time()
     with attach(pipeline, Config(), variant=variant, vae=pipeline.vae) as handle:
-        applying, (seconds, _) = _now() - start, _timed(pipeline, steps, video)
+        applying, (seconds, _) = synchronized_time() - start, _timed(pipeline, steps, video)
     request = handle.report().request
     assert request is not None
     return seconds._replace(denoising=seconds.denoising + applying), request.schedule

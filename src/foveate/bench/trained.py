@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,11 +25,15 @@ _STEPS, _TAKEN_AT, _FEW_STEPS = 12, 9, 4
 _PROMPT = "A dog runs along a beach at sunset, and waves break behind it."
 
 
+def _wan_of(pipeline: Any) -> Any:
+    if not isinstance(pipeline.transformer, WAN.model_class):
+        raise ValueError("q, k and v can be taken from Wan models only")
+    return pipeline.transformer
+
+
 def trained_inputs(sampler: Sampler, grid: Grid, heads: int) -> Inputs:
     """`heads` heads, spread evenly over the model's blocks, from dense sampling at `grid`."""
-    transformer = sampler.pipeline.transformer
-    if not isinstance(transformer, WAN.model_class):
-        raise ValueError("q, k and v can be taken from Wan models only")
+    transformer = _wan_of(sampler.pipeline)
     modules = list(self_attentions(transformer, WAN).values())
     each = transformer.config.num_attention_heads
     if heads > each * len(modules):
@@ -48,9 +53,7 @@ def trained_inputs(sampler: Sampler, grid: Grid, heads: int) -> Inputs:
 
 def inputs_of(subject: Subject, heads: int) -> tuple[Inputs, Grid]:
     """The same from a benchmark's first request, in the last of a few steps, with their grid."""
-    transformer = subject.pipeline.transformer
-    if not isinstance(transformer, WAN.model_class):
-        raise ValueError("q, k and v can be taken from Wan models only")
+    transformer = _wan_of(subject.pipeline)
     case, blocks = subject.cases[0], len(self_attentions(transformer, WAN))
     calls = 2 if (case.about.get("guidance") or 1) > 1 else 1
     skipped, each = (_FEW_STEPS - 1) * calls * blocks, transformer.config.num_attention_heads

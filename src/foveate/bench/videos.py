@@ -5,7 +5,6 @@ import datetime
 import fnmatch
 import functools
 import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -27,7 +26,7 @@ from foveate.bench.methods import (
 )
 from foveate.bench.other_attention import Excluded
 from foveate.bench.suite import versions
-from foveate.devices import best_device, device_name
+from foveate.devices import best_device, device_name, synchronized_time
 from foveate.fidelity import psnr, ssim
 from foveate.files import prepare_output, write_json
 from foveate.generate.subjects import Case, Subject
@@ -106,13 +105,10 @@ class Bench:
         case.prepare()
         with enabled as active, fastest_dense():
             if on_gpu:
-                torch.cuda.synchronize()
                 torch.cuda.reset_peak_memory_stats()
-            self.blocks_run, start = 0, time.perf_counter()
+            self.blocks_run, start = 0, synchronized_time()
             latents = case.denoise(steps)
-            if on_gpu:
-                torch.cuda.synchronize()
-            figures: dict[str, Any] = {"seconds": time.perf_counter() - start}
+            figures: dict[str, Any] = {"seconds": synchronized_time() - start}
         figures["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
         figures["blocks_run"] = self.blocks_run
         if isinstance(active, Excluded):

@@ -7,17 +7,24 @@ from foveate.cli import options
 from foveate.cli.tables import print_table
 
 
-def fit_in_comfyui(folder: Path, cap_gib: int = 16) -> None:
-    from foveate.bench.comfyui import host, steps
+def _gpu_name(flag: str, detail: str = "") -> str:
+    """It raises if there is no GPU. `detail` continues that message."""
     from foveate.devices import best_device, device_name
 
     if (device := best_device()).type != "cuda":
-        raise ValueError(f"--fit needs a GPU, with {cap_gib} GiB for --comfyui")
+        raise ValueError(f"{flag} needs a GPU{detail}")
+    return device_name(device)
+
+
+def fit_in_comfyui(folder: Path, cap_gib: int = 16) -> None:
+    gpu = _gpu_name("--fit", f", with {cap_gib} GiB for --comfyui")
+    from foveate.bench.comfyui import host, steps
+
     host.start(folder)
     for name, template in steps.TEMPLATES.items():
         blocks, runs = steps.measure(template, cap_gib)
         print_table(
-            f"{name}: {blocks} blocks in {cap_gib} GiB of {device_name(device)}",
+            f"{name}: {blocks} blocks in {cap_gib} GiB of {gpu}",
             ("", f"seconds for {steps.STEPS} steps", "for a later step", "peak GiB"),
             [[kind, *(f"{figure:.3f}" for figure in run[:3])] for kind, run in runs.items()],
         )
@@ -38,11 +45,9 @@ def balance(cases: list[tuple[int, int]]) -> None:
 
 
 def fit() -> None:
+    gpu = _gpu_name("--fit", ", with 80 GB for the largest case")
     from foveate.bench import fitting
-    from foveate.devices import best_device, device_name
 
-    if (device := best_device()).type != "cuda":
-        raise ValueError("--fit needs a GPU, with 80 GB for the largest case")
     for name, gib in fitting.CASES:
         row = fitting.measure(fitting.MODELS[name], gib)
         plain, ours, decoding = row["diffusers"], row["foveate"], row["decoding"]
@@ -54,19 +59,11 @@ def fit() -> None:
             ["decoding" + " in tiles" * decoding["tiles"], decoding, f"{decoding['seconds']:.1f}"],
         ]
         print_table(
-            f"{name} in {gib} GiB of {device_name(device)}, --offload {row['offload']}",
+            f"{name} in {gib} GiB of {gpu}, --offload {row['offload']}",
             ("", "peak GiB", "seconds"),
             [[stage, f"{found['peak_gib']:.1f}", seconds] for stage, found, seconds in cells],
         )
         print(f"Cache: {ours['cache']}")
-
-
-def _gpu_name(flag: str) -> str:
-    from foveate.devices import best_device, device_name
-
-    if (device := best_device()).type != "cuda":
-        raise ValueError(f"{flag} needs a GPU")
-    return device_name(device)
 
 
 def decode() -> None:

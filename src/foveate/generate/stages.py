@@ -1,13 +1,11 @@
 """Where the time of one video goes: before its transformer runs, meanwhile, and afterwards."""
 
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from foveate.devices import synchronized_time
 from foveate.integrations.apply import transformers_of
 
 
@@ -27,26 +25,20 @@ class Stages:
         )
 
 
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
 @contextmanager
 def timed_stages(pipeline: Any) -> Iterator[Stages]:
     """A context around the making of one video."""
-    stages = Stages(_now())
+    stages = Stages(synchronized_time())
 
     def before(*_: object) -> None:
-        stages.first = stages.first or _now()
+        stages.first = stages.first or synchronized_time()
 
     def after(*_: object) -> None:
-        stages.last = _now()
+        stages.last = synchronized_time()
 
     with ExitStack() as hooks:
         for model in transformers_of(pipeline).values():
             hooks.enter_context(model.register_forward_pre_hook(before))
             hooks.enter_context(model.register_forward_hook(after))
         yield stages
-    stages.end = _now()
+    stages.end = synchronized_time()

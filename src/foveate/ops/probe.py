@@ -12,10 +12,15 @@ from foveate.ops.sparse import attend, attend_in_int8
 _GROUPS = 8
 
 
+def rows_of(layout: Layout, groups: Tensor) -> Tensor:
+    """`[groups, GROUP]`: the rows of these groups of queries."""
+    return layout.queries.view(-1, GROUP)[groups]
+
+
 def sampled_groups(layout: Layout, turn: int, count: int = _GROUPS) -> tuple[Tensor, Tensor]:
     """A few of the video's groups, other ones at each `turn`, and their rows `[groups, GROUP]`."""
     groups = spread_once(layout.keys.device, count, layout.keys.shape[0] // GROUP, turn)
-    return groups, layout.queries.view(-1, GROUP)[groups]
+    return groups, rows_of(layout, groups)
 
 
 def try_selections(

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from foveate.devices import resident
-from foveate.kernels import GROUP
 from foveate.ops.order import STRETCHES, spread
 from foveate.ops.placement import PROBED_QUERIES, View
-from foveate.ops.probe import probe, sampled_groups, try_selections
+from foveate.ops.probe import probe, rows_of, sampled_groups, try_selections
 from foveate.ops.rounding import rounded
 from foveate.ops.state import Triple
 from foveate.policy.layer_history import PROBE_KEEP
@@ -125,7 +124,7 @@ class Meter:
             selection = self.for_all_branches(view.selector.try_shares(*asked))
             self.selections[layer] = ProbeSelection(groups, selection, order)
         groups, selection, _ = self.selections[layer]
-        rows = view.layout.queries.view(-1, GROUP)[groups]  # which follow this branch's own text
+        rows = rows_of(view.layout, groups)  # these depend on the length of this branch's text
         tried = try_selections(view, rows, selection, self.tail, self.tries_int8)
         if self.tries_int8:
             self.probes.int8[layer] = tried[::2].flatten(1).square().sum(1)
