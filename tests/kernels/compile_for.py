@@ -1,4 +1,4 @@
-"""Compile every Triton kernel for a card that need not be present, and print what each needs.
+"""Compile every Triton kernel for a GPU that need not be present, and print what each needs.
 
 Usage: compile_for.py CAPABILITY HEAD_SIZE...  The launchers run unchanged on CPU tensors, with
 each launch turned into a compilation.
@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from foveate.kernels import attend, content, int8, pool, portable, repair, select, vae
-from foveate.kernels.rows import Card
+from foveate.kernels.rows import GpuLimits
 from foveate.ops.order import layout_of
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -36,8 +36,8 @@ def main(capability, dims):
     needs, launch = {}, triton.JITFunction.run
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = compile_only
-    card = Card(132, SHARED_KIB[capability] * 1024, capability // 10)
-    portable.card = select.card = lambda device: card
+    limits = GpuLimits(132, SHARED_KIB[capability] * 1024, capability // 10)
+    portable.gpu_limits = select.gpu_limits = lambda device: limits
     layout = layout_of((4, 8, 8), torch.device("cpu"))
     for dim in dims:
         x = torch.zeros(1, 256, 2, dim, dtype=torch.bfloat16)
@@ -57,7 +57,7 @@ def main(capability, dims):
         vae.activate(x, *[torch.zeros(dim), x, torch.zeros(dim)], x)
         state = attend.forward(call, "triton")
         attend.backward(call, attend.Upstream(*state[:2], *state), "triton")
-    print(json.dumps({"limit": card.shared_memory, "needs": [[*k, v] for k, v in needs.items()]}))
+    print(json.dumps({"limit": limits.shared_memory, "needs": [[*k, v] for k, v in needs.items()]}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The kernels compile, and fit, for cards that need not be present."""
+"""The kernels compile, and fit, for GPUs that need not be present."""
 
 import itertools
 import json
@@ -13,7 +13,7 @@ import torch
 
 from foveate.kernels import CENTRES, WEIGHTED_CENTRES
 
-# Each takes half a minute, so the usual run has every card and every head size, but not every pair.
+# Each takes half a minute, so the usual run has every GPU and every head size, but not every pair.
 # One GPU for each size of shared memory, and one head size for each GPU.
 USUAL = {(90, 128), (80, 64), (89, 256)}
 

@@ -36,10 +36,8 @@ PEERS = (
     FEWER_STEPS,
 )
 BY_HEADS, FAR_GROUPS = "Foveate by heads", "DiTango's rule"
-_LABELS = {
-    "int8": "eight bits",
-    "last_step": "forecasts of the last step",
-}  # as stored results and `--only` have it
+# Stored results and `--only` use these names, so "eight bits" cannot become "INT8".
+_LABELS = {"int8": "eight bits", "last_step": "forecasts of the last step"}
 
 
 class Method(NamedTuple):

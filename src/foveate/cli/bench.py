@@ -30,7 +30,7 @@ def bench(
         bool | None, _videos("The blocks; by default on a GPU.", "--compile/--no-compile")
     ] = None,
     widen: Annotated[
-        bool, _videos("Give a small Wan the width of Wan 1.3B, and the same function.", "--widen")
+        bool, _videos("Widen a small Wan to Wan 1.3B's width, keeping its output.", "--widen")
     ] = False,
     comfyui: Annotated[
         Path | None,
@@ -53,7 +53,8 @@ def bench(
         bool,
         Option(
             "--consumer",
-            help="Time attention as an RTX card runs it instead, on any PIPELINE's q, k and v.",
+            help="Instead, time attention within the limits of a consumer GPU. "
+            "With a PIPELINE, the inputs are that model's q, k and v.",
         ),
     ] = False,
     grid: Annotated[

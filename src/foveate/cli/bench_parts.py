@@ -91,7 +91,11 @@ def requests() -> None:
 
     for number, (name, (model, counts)) in enumerate(CASES.items()):
         for row in measure(model, counts, with_first=number == 0):
-            runs = {"diffusers": row.diffusers, "Foveate": row.foveate, "its first": row.first}
+            runs = {
+                "diffusers": row.diffusers,
+                "Foveate": row.foveate,
+                "Foveate, first request": row.first,
+            }
             print_table(
                 f"{name}, 81 frames of 480p on {gpu}, with the forced steps {row.schedule}",
                 ("seconds", "prompt and denoising", "decoding", "total", "speed"),
@@ -138,4 +142,4 @@ def consumer(pipeline: str | None, texts: list[str], video: options.Flags, widen
     if speed := job.speed_over_sol(rows):
         print(f"At an error of {job.COMPARED_ERROR}, Foveate is {speed:.2f} times as fast as Sol.")
     if cost := job.time_for_a_key(rows):
-        print(f"A key takes it {cost:.2f} times as long as it takes {job.DENSE_INT8} kernel.")
+        print(f"Foveate's time per key is {cost:.2f} times that of {job.DENSE_INT8} kernel.")

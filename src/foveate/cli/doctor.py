@@ -14,7 +14,7 @@ def doctor(
         str | None, Option(help="Also time this dense kernel of diffusers, such as sage.")
     ] = None,
 ) -> None:
-    """Check each sparse kernel on this GPU, time it, and say from what length it pays."""
+    """Check and time each sparse kernel on this GPU, and say when sparse attention is faster."""
     from foveate.devices import best_device
     from foveate.files import prepare_output
     from foveate.progress import bar

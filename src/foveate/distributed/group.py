@@ -74,8 +74,8 @@ class Group:
     def weakest(self, own: Device, device: torch.device) -> Device:
         """The least that any rank's GPU offers, so that all plan alike. `own` is this rank's."""
         if self._weakest is None:
-            card = own.architecture is Architecture.HOPPER, own.flops or 0, own.memory or 0
-            nodes, self._weakest = agreement.surroundings(self.everyone, device, card)
+            offered = own.architecture is Architecture.HOPPER, own.flops or 0, own.memory or 0
+            nodes, self._weakest = agreement.surroundings(self.everyone, device, offered)
             self.nodes = self.nodes or nodes
             if (memory := self._weakest[2]) and "card" not in self.cluster.model_fields_set:
                 known = self.cluster.card.model_copy(update={"memory_gib": memory / 2**30})

@@ -17,9 +17,9 @@ from foveate.kernels.replay import launch
 from foveate.kernels.rows import (
     GROUP,
     LOG2E,
-    card,
     count_bits,
     gather_rows,
+    gpu_limits,
     load_rows,
     padded,
     row_starts,
@@ -55,7 +55,7 @@ _BACKWARD = {
 
 
 def _tiles(table: dict[int, tuple[_Tiles, _Tiles, _Tiles]], q: Tensor) -> _Tiles:
-    found = card(q.device)
+    found = gpu_limits(q.device)
     roomy, middling, small = table[max(64, padded(q.shape[-1]))]
     if found.major == 9:
         return roomy
@@ -255,7 +255,7 @@ def _launch(kernel: Any, tiles: _Tiles, work: Work, *own: object) -> None:
     call, shared = work.call, work.shared
     _, heads, groups, words = call.selection.shape
     dim, items = call.q.shape[-1], work.schedule.shape[0]
-    programs = min(items, 2 * card(call.q.device).multiprocessors)
+    programs = min(items, 2 * gpu_limits(call.q.device).multiprocessors)
     lists = work.counts.new_empty(programs, words * 32)
     biases = shared.weights.new_empty(
         programs, triton.cdiv(shared.k.shape[1], _LIST.value), _LIST.value

@@ -18,7 +18,7 @@ LOG2E = tl.constexpr(1.4426950408889634)
 _CLEARED = tl.constexpr(4096)
 
 
-class Card(NamedTuple):
+class GpuLimits(NamedTuple):
     multiprocessors: int
     shared_memory: int
     major: int
@@ -28,21 +28,21 @@ _CONSUMER_LIMITS: dict[str, int] = {}
 
 
 def hold_to_consumer_limits() -> None:
-    """For a benchmark: from now on use no more of a GPU than an RTX 30, 40 or 50 card has.
+    """For a benchmark: from now on use no more of a GPU than an RTX 30, 40 or 50 has.
 
     That is `mma.sync`, `cp.async` and 99 KiB of shared memory. No kernel may have run yet.
     """
     os.environ["DISABLE_MMA_V3"] = "1"  # Triton's own switch
     _CONSUMER_LIMITS.update(shared_memory=99 * 1024, major=8)
-    card.cache_clear()
+    gpu_limits.cache_clear()
 
 
 @functools.cache
-def card(device: torch.device) -> Card:
+def gpu_limits(device: torch.device) -> GpuLimits:
     if device.type != "cuda":  # Triton's interpreter
-        return Card(2, 227 * 1024, 9)
+        return GpuLimits(2, 227 * 1024, 9)
     found: Any = torch.cuda.get_device_properties(device)
-    own = Card(found.multi_processor_count, found.shared_memory_per_block_optin, found.major)
+    own = GpuLimits(found.multi_processor_count, found.shared_memory_per_block_optin, found.major)
     return own._replace(**_CONSUMER_LIMITS)
 
 

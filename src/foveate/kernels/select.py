@@ -20,8 +20,8 @@ from foveate.kernels.replay import launch, replayed
 from foveate.kernels.rows import (
     LOG2E,
     aligned,
-    card,
     gather_rows,
+    gpu_limits,
     head_slices,
     load_rows,
     padded,
@@ -58,7 +58,7 @@ def _tiles(device: torch.device, row_bytes: int, centres: int) -> _Tiles:
         _Tiles(32, 32, 4, 2, 32),
     ):
         operands = (tiles.groups * centres + tiles.keys * tiles.stages) * row_bytes
-        if operands + tiles.groups * tiles.keys * 4 <= card(device).shared_memory:
+        if operands + tiles.groups * tiles.keys * 4 <= gpu_limits(device).shared_memory:
             return tiles
     return _Tiles(16, 32, 4, 1, 32)
 
@@ -261,7 +261,8 @@ class _Scorer(NamedTuple):
         """Launch `_rank` for the first `count` of the `rows` of k."""
         (_, _, heads, dim), tiles = k.shape, self.tiles
         blocks = (lanes.stop - lanes.start) * triton.cdiv(self.groups, tiles.groups)
-        key_tiles, multiprocessors = triton.cdiv(count, tiles.keys), card(k.device).multiprocessors
+        key_tiles = triton.cdiv(count, tiles.keys)
+        multiprocessors = gpu_limits(k.device).multiprocessors
         span = tiles.keys * tiles_per_program(blocks, key_tiles, multiprocessors)
         weights = None if self.weights is None else (self.weights, self.weights.shape[2])
         launch(

@@ -55,7 +55,7 @@ class Config:
         remote_keys: the largest share of other ranks' keys that a rank fetches. The tail covers the
             rest, so the result then depends on the layout.
         split_guidance: in generation, run each CFG branch on half of the ranks.
-        costs: a file from `foveate doctor`, whose times replace the cautious ones for this GPU.
+        costs: a file from `foveate doctor`, whose times of this GPU replace the built-in ones.
     """
 
     keep: float | None = None

@@ -202,15 +202,19 @@ class FoveateCalibrate:
 class FoveateDoctor:
     DESCRIPTION = (
         "Checks each sparse attention kernel on this GPU, times it beside your dense attention, "
-        "and says from what length it pays. It takes under a minute."
+        "and says how many tokens a video needs before sparse attention is faster. It takes under "
+        "a minute."
     )
     CATEGORY, FUNCTION, RETURN_TYPES, OUTPUT_NODE = _CATEGORY, "examine", ("STRING",), True
     RETURN_NAMES = ("report",)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        save = {"default": True, "tooltip": "Save the times, for the Foveate node's input costs."}
-        model = {"tooltip": "Connect it to time the attention that your nodes have chosen."}
+        save = {
+            "default": True,
+            "tooltip": "Save the times in a file to choose under costs in the Foveate node.",
+        }
+        model = {"tooltip": "Connect a model to time the attention kernel that it would use."}
         return {"required": {"save": ("BOOLEAN", save)}, "optional": {"model": ("MODEL", model)}}
 
     def examine(self, save: bool, model: Any = None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from foveate.kernels import portable
 from foveate.kernels.cuda.arguments import strided_fields, work_fields
 from foveate.kernels.cuda.build import LIST, Kernel, launch
 from foveate.kernels.int8 import rounded_values
-from foveate.kernels.rows import card
+from foveate.kernels.rows import gpu_limits
 from foveate.kernels.work import Work
 
 ROUNDS_VALUES = True
@@ -19,7 +19,7 @@ def forward(work: Work, out: Tensor, lse: Tensor, peak: Tensor) -> None:
     if work.key_scales is None:
         return portable.forward(work, out, lse, peak)
     values = rounded_values(work.call.v, work.shared)
-    blocks = _BLOCKS_PER_MULTIPROCESSOR * card(out.device).multiprocessors
+    blocks = _BLOCKS_PER_MULTIPROCESSOR * gpu_limits(out.device).multiprocessors
     lists = work.counts.new_empty(min(blocks, work.counts.numel()), LIST)
     call, shared = work.call._replace(v=values.rows), work.shared._replace(v=values.shared)
     inputs = work_fields(work._replace(call=call, shared=shared), lists)

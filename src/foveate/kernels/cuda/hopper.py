@@ -4,7 +4,7 @@ from torch import Tensor
 
 from foveate.kernels.cuda.arguments import strided_fields, work_fields
 from foveate.kernels.cuda.build import LIST, Kernel, launch
-from foveate.kernels.rows import card, tiles_per_program, zeros
+from foveate.kernels.rows import gpu_limits, tiles_per_program, zeros
 from foveate.kernels.sums import Sums
 from foveate.kernels.work import Call, Work
 
@@ -12,7 +12,7 @@ ROUNDS_VALUES = False
 
 
 def _lists(work: Work) -> Tensor:
-    return work.counts.new_empty(card(work.counts.device).multiprocessors, LIST)
+    return work.counts.new_empty(gpu_limits(work.counts.device).multiprocessors, LIST)
 
 
 def forward(work: Work, out: Tensor, lse: Tensor, peak: Tensor) -> None:
@@ -36,7 +36,7 @@ def mark(
     means, normalisers, thresholds = criteria
     batch, heads, groups = thresholds.shape
     blocks, tiles = batch * heads * -(-groups // 64), -(-keys // 128)
-    span = tiles_per_program(blocks, tiles, card(k.device).multiprocessors)
+    span = tiles_per_program(blocks, tiles, gpu_limits(k.device).multiprocessors)
     optional = [0 if x is None else x for x in (units, weights)]
     job = [*strided_fields(means, k), normalisers, *optional, thresholds, order]
     job += [*strided_fields(selection), heads, groups, keys, span]

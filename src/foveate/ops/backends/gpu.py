@@ -199,7 +199,7 @@ class HopperBackend(AmpereBackend):
     def obstacle(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> Exception | None:
         if obstacle := TritonBackend.obstacle(self, device, dtype, head_dim):
             return obstacle
-        if device.type != "cuda" or _kernels("rows").card(device).major != 9:
+        if device.type != "cuda" or _kernels("rows").gpu_limits(device).major != 9:
             return ValueError("the Hopper kernels need an H100 or H200")
         return super().obstacle(device, dtype, head_dim)
 
@@ -210,7 +210,8 @@ class HopperBackend(AmpereBackend):
 
     def attend_few(self, inputs: Triple, layout: Layout, padded: bool) -> Tensor:
         """The keys are divided into parts that fill the GPU. That is twice as fast as PyTorch."""
-        (q, k, v), blocks = inputs, _WAVES * _kernels("rows").card(inputs[0].device).multiprocessors
+        q, k, v = inputs
+        blocks = _WAVES * _kernels("rows").gpu_limits(q.device).multiprocessors
         batch, count, heads, _ = q.shape
         groups, keys = -(-count // GROUP), layout.video(k).shape[1]
         parts = max(1, min(blocks // (batch * heads * groups), keys // _LEAST_PART))
