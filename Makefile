@@ -25,7 +25,7 @@ test-every-card: $(VENV)/oldest
 	$(OLDEST) $(COMPILING) -k triton -m ""
 
 test-slow: $(VENV)/.installed-dev
-	$(PYTEST) -m exhaustive tests/pipelines tests/runtime tests/distributed/test_group.py
+	$(PYTEST) -m exhaustive tests/pipelines tests/runtime tests/train tests/distributed/test_group.py
 
 test-nodes: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m "" tests/distributed/test_nodes.py

@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from foveate.integrations.video_attention import VideoAttention
     from foveate.ops.attention import attention
     from foveate.policy.config import Config
+    from foveate.train.distil import distil as distil
 
 __all__ = ["Config", "ModelSpec", "VideoAttention", "apply", "attention", "distillation_loss"]
-# `compare` and `calibrate` are not listed, so that `import *` needs PyTorch alone.
+# `compare`, `calibrate` and `distil` are not listed, so that `import *` needs PyTorch alone.
 
 # Loaded on first use, so that the command line answers before PyTorch is imported.
 _HOMES = {
@@ -27,6 +28,7 @@ _HOMES = {
     "attention": "foveate.ops.attention",
     "calibrate": "foveate.generate.calibrate",
     "compare": "foveate.generate.compare",
+    "distil": "foveate.train.distil",
     "distillation_loss": "foveate.integrations.distillation",
 }
 

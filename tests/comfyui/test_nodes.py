@@ -186,25 +186,3 @@ def test_what_is_typed_or_connected_wrongly_is_named(files):
     with pytest.raises(ValueError, match=r"nothing to calibrate.*does not know this model"):
         calibrate("30", "mine", **sampler_inputs(faster(build("flux")), "flux"))
     assert not list(files.parent.rglob("*.safetensors"))
-
-
-def test_a_lora_that_was_trained_here_loads_with_every_key(tmp_path):
-    import comfy.sd
-    from comfy.utils import load_torch_file
-
-    from foveate.pipelines.loras import save_for_comfyui
-
-    sizes = {f"attn{n}.to_{name}": (48, 48) for n in "12" for name in ("q", "k", "v", "out.0")}
-    sizes |= {"ffn.net.0.proj": (32, 48), "ffn.net.2": (48, 32)}
-    weights = {}
-    for name, (rows, columns) in sizes.items():
-        weights[f"blocks.1.{name}.lora_A.default.weight"] = torch.randn(2, columns)
-        weights[f"blocks.1.{name}.lora_B.default.weight"] = torch.randn(rows, 2)
-    save_for_comfyui(weights, 1.0, file := tmp_path / "lora.safetensors")
-    model = build("wan")
-    tuned = comfy.sd.load_lora_for_models(model, None, load_torch_file(str(file)), 1.0, 0)[0]
-    layer, down, up = model.model.diffusion_model.blocks[1].ffn[2], *list(weights.values())[-2:]
-    before = layer.weight.clone()
-    tuned.patch_model()
-    assert len(tuned.patches) == len(sizes)
-    torch.testing.assert_close(layer.weight - before, 0.5 * up @ down)

@@ -49,6 +49,11 @@ def test_the_training_loop_takes_a_step_and_saves_it(tmp_path):
     assert handle.state_dict()["steps"] == 1 and handle.config.selector == "learned"
 
 
+def test_the_distilled_lora_is_loaded_with_its_attention(tmp_path):
+    run_examples("docs/training.md", tmp_path)
+    assert foveate.apply(wans.pipeline(), tmp_path).config.dispatch == "trained"
+
+
 def test_the_plain_dit_trains_sparse_and_reuses(tmp_path):
     report = run_examples("docs/models.md", tmp_path)
     assert report.sparse_calls >= 10 and report.skipped_calls

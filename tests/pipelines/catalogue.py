@@ -437,6 +437,7 @@ def build(name, dtype=torch.float32):
         latents = pipe(**given, output_type="latent", return_dict=False)[0]
         return latents[-1] if isinstance(latents, list) else latents
 
+    generate.request, generate.arguments = request, set(taken)
     return pipe, generate
 
 

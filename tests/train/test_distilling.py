@@ -89,20 +89,29 @@ def test_it_trains_on_calls_that_the_pipeline_itself_makes(family, tmp_path, mon
     monkeypatch.setattr(
         "foveate.train.step.distillation_loss", lambda *x: ours.append(x[1]) or real(*x)
     )
-    given = {"sampling": {"guidance": 3}, "uncaptioned": 0}
+    given = {"sampling": {"guidance": 3}, "steps": 8}
     train(None, tmp_path / "run", distilling(tmp_path / "model", given), prompts=["red cat"])
     pipe.transformer.register_forward_pre_hook(lambda *x: theirs.append(x[2]), with_kwargs=True)
     options = {"num_inference_steps": 3, "guidance_scale": 3, "output_type": "latent"}
+    options |= {} if family is families.hunyuan else {"negative_prompt": ""}
     pipe(
         prompt="red cat", **families.SIZE, **options, generator=torch.Generator().manual_seed(2**32)
     )
-    assert len(ours) == 4
-    for call in ours:
-        same_step = next(x for x in theirs if x["timestep"][0] == call["timestep"][0])
-        for name, x in call.items():
-            if isinstance(x, torch.Tensor):  # the prompt's branch is the last of a batch
-                want = same_step[name][-1:].float()
-                assert (x.float() - want).norm() <= 1e-3 * want.norm(), name
+    assert len(ours) == 8
+    assert len({place_among(theirs, call) for call in ours}) > 1
+
+
+def place_among(calls, call):
+    """The number of the one that has all of its arguments."""
+
+    def same(other):
+        try:
+            torch.testing.assert_close(call, other)
+        except AssertionError:
+            return False
+        return True
+
+    return [*map(same, calls)].index(True)
 
 
 @on_cpu

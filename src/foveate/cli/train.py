@@ -7,7 +7,11 @@ from foveate.cli import options
 
 
 def _distilling(help: str, *names: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Teaching a model to be sparse")
+    return Option(*names, help=help, rich_help_panel="Distilling")
+
+
+def _memory(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Saving GPU memory")
 
 
 @options.grouped(attention=options.ATTENTION)
@@ -41,8 +45,36 @@ def train(
     prompts: Annotated[
         Path | None, _distilling("Distil on the dense model's own steps for these prompts.")
     ] = None,
-    sampling_steps: Annotated[int | None, _distilling("The steps that you sample with.")] = None,
-    guidance: Annotated[float | None, _distilling("And the guidance; 1 turns it off.")] = None,
+    images: Annotated[
+        Path | None,
+        _distilling(
+            "The same for image-to-video: a folder of captioned pictures, or its manifest."
+        ),
+    ] = None,
+    sampling_steps: Annotated[
+        int | None, _distilling("The number of denoising steps that you will generate with.")
+    ] = None,
+    guidance: Annotated[
+        float | None, _distilling("The CFG scale that you will generate with. 1 turns CFG off.")
+    ] = None,
+    pipeline: Annotated[
+        str | None,
+        _distilling("The diffusers class to sample with, such as LTX2ImageToVideoPipeline."),
+    ] = None,
+    argument: Annotated[
+        list[str] | None,
+        _distilling("NAME=VALUE for the pipeline's call, as in `generate`. May be repeated."),
+    ] = None,
+    fp8: Annotated[
+        bool | None, _memory("Store the frozen weights in FP8, at half their size.", "--fp8")
+    ] = None,
+    offload: Annotated[
+        str | None,
+        _memory(
+            "What waits in host memory: none (the default), activations, or all, which is the "
+            "activations and the frozen weights."
+        ),
+    ] = None,
     timeout: options.Timeout = None,
     *,
     attention: options.Flags,
@@ -56,7 +88,14 @@ def train(
         model=model,
         tune=tune,
         distil=distil,
-        sampling={"steps": sampling_steps, "guidance": guidance},
+        sampling={
+            "steps": sampling_steps,
+            "guidance": guidance,
+            "pipeline": pipeline,
+            "arguments": argument or None,
+        },
+        fp8=fp8,
+        offload=offload,
         transformer=transformer,
         steps=steps,
         seed=seed,
@@ -69,7 +108,8 @@ def train(
     from foveate.train import loop, trainer
 
     try:
-        trainer.train(clips, out, given, prompts=read_prompts(prompts) if prompts else ())
+        texts = read_prompts(prompts) if prompts else ()
+        trainer.train(clips, out, given, prompts=texts, images=images)
     except loop.Stopped as stop:
         say(str(stop))
         raise Exit(stop.status) from None

@@ -1,4 +1,4 @@
-"""Latents and text embeddings on disk, named by what they were made from.
+"""Latents, text embeddings and recorded calls on disk, named by what they were made from.
 
 A changed clip, caption, size or encoder gives another name, so no entry is ever stale.
 """
@@ -22,12 +22,11 @@ _ENTRY = "foveate-cache", 1
 
 
 class Item(NamedTuple):
-    """A piece of a clip, encoded. A `sampled` one has some steps of a video in the making."""
+    """A piece of a clip, encoded."""
 
     bucket: Bucket
     latents: Path
     text: Path
-    sampled: bool = False
 
 
 def _digest(*facts: object) -> str:
@@ -64,7 +63,9 @@ class Cache:
             *self._noted(clip, (most, fps, READER), lambda: inspect_video(clip, most, fps))
         )
 
-    def _content(self, clip: Path) -> str:
+    def content(self, clip: Path) -> str:
+        """A digest of a file's bytes."""
+
         def digest() -> str:
             with clip.open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
@@ -82,7 +83,7 @@ class Cache:
 
     def marks(self, clips: list[Clip], prompts: Iterable[str]) -> list[str]:
         """A short digest of each clip's bytes and caption, and of each prompt."""
-        found = shared_out("Checking clips", clips, lambda c: (self._content(c.path), c.caption))
+        found = shared_out("Checking clips", clips, lambda c: (self.content(c.path), c.caption))
         return [_digest(*each)[:12] for each in (*found, *zip(prompts))]
 
     def texts(self, encoder: Encoder, captions: Iterable[str]) -> dict[str, Path]:
@@ -105,7 +106,7 @@ class Cache:
 
         def encode(piece: Piece) -> Item:
             cut = piece.start, piece.frames, piece.bucket[1:], fps, READER
-            facts = encoder.fingerprint, self._content(piece.clip.path), cut
+            facts = encoder.fingerprint, self.content(piece.clip.path), cut
             path = self.entry(facts, lambda: tensors(piece.read(fps)))
             return Item(piece.bucket, path, texts[piece.clip.caption])
 

@@ -1,7 +1,7 @@
 """A run's folder: the recipe that made a model, and where its parts lie."""
 
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -11,7 +11,7 @@ from foveate.data.clips import Bucket, Data, Frames
 from foveate.data.codec import Codec
 from foveate.data.encoders import Builtin, Encoder, Pretrained
 from foveate.files import read_json, write_json
-from foveate.pipelines import spec_for
+from foveate.pipelines import has_spec, spec_for
 from foveate.pipelines.sources import find_pipeline
 from foveate.pipelines.spec import SLOTS
 from foveate.policy.config import Config
@@ -48,7 +48,7 @@ class Short(Section):
 class Lora(Section):
     rank: Annotated[int, Field(ge=1, le=4096)] = 32
     alpha: Positive | None = None
-    targets: Annotated[tuple[str, ...], Field(min_length=1)] = Builtin.spec.lora_targets()
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
 
 
 class Sampling(Section):
@@ -62,7 +62,18 @@ class Sampling(Section):
     guidance_2: Annotated[float, Field(ge=1)] | None = None
     scheduler: str | None = None
     shift: Positive | None = None
+    pipeline: str | None = None
+    arguments: tuple[str, ...] = ()
     videos: Annotated[int, Field(ge=1, le=1000)] = 1
+
+    def request_fields(self) -> dict[str, Any]:
+        """The fields of a request that it sets."""
+        fields = {"frames", "height", "width", "steps", "guidance", "guidance_2"}
+        return self.model_dump(include=fields, exclude_none=True)
+
+    def follows_spec(self, pipeline: str | None) -> bool:
+        """Whether the pipeline is run by its `PipelineSpec`, and not loaded whole by diffusers."""
+        return has_spec(pipeline) and not (self.pipeline or self.arguments)
 
 
 class Log(Section):
@@ -98,6 +109,8 @@ class Settings(Section):
     uncaptioned: Annotated[float, Field(ge=0, le=1)] = 0.1
     checkpointing: bool
     compile: bool = True
+    fp8: bool = False
+    offload: Literal["none", "activations", "all"] = "none"
     timeout: Positive = ranks.TIMEOUT
     attention: Config
     data: Data
@@ -117,14 +130,15 @@ class Recipe(Section):
     Attributes:
         base: the run, folder or hub id whose transformer it began with. None from scratch.
         pipeline: the folder or hub id with its VAE and text encoder. None for the built-in ones.
-        video: the most common bucket, which is the default size of a generated video.
+        video: the most common bucket, which is the default size of a generated video. None
+            for a pipeline that is loaded whole, which has defaults of its own.
         base_digest: of the base's weights, if the run needs them and they are in a folder.
     """
 
     settings: Settings
     base: str | None
     pipeline: str | None
-    video: Bucket
+    video: Bucket | None
     prompts: tuple[str, ...]
     base_digest: str | None = None
 
@@ -158,6 +172,10 @@ class Model(NamedTuple):
         if transformer == self.recipe.settings.transformer:
             return self.weights, TRANSFORMER
         return str(self.pipeline), SLOTS[transformer - 1]
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.recipe.settings.sampling if self.recipe else Sampling()
 
     @property
     def lora(self) -> Path | None:
@@ -197,7 +215,7 @@ def find_model(name: str) -> Model:
     """`name` is a run, a diffusers folder or a hub id. No weights are read."""
     if is_run(name):
         return _finished_run(Path(name).resolve())
-    spec_for(name := find_pipeline(name)[0])
+    name = find_pipeline(name)[0]
     return Model(name, name, name)
 
 

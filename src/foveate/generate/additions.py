@@ -22,8 +22,6 @@ from foveate.pipelines.damage import naming_damage
 from foveate.pipelines.loras import Lora
 from foveate.pipelines.schedulers import rescheduled
 
-_IN_FULL = "lora_", "norm", "embed", "proj_out"  # layers that stay out of 8 bits
-
 
 def _backend_named(name: str) -> AttentionBackendName:
     if name not in (names := [each.value for each in AttentionBackendName]):
@@ -76,7 +74,7 @@ class Additions:
         if self.attention_backend is not None:
             _backend_named(self.attention_backend)
         if self.fp8 and self.compile:
-            raise ValueError("diffusers' 8-bit layers cannot be compiled; drop --fp8 or --compile")
+            raise ValueError("diffusers' FP8 layers cannot be compiled; drop --fp8 or --compile")
         if self.offload not in memory.OFFLOADS:
             raise ValueError(f"--offload must be one of {', '.join(memory.OFFLOADS)}")
         for flag, value in (("--shift", self.shift), ("--fps", self.fps)):
@@ -103,8 +101,7 @@ class Additions:
 
     def _equip(self, model: Any, dtype: torch.dtype) -> None:
         if self.fp8:
-            skipped = (*_IN_FULL, *(model._skip_layerwise_casting_patterns or ()))
-            model.enable_layerwise_casting(torch.float8_e4m3fn, dtype, skipped)
+            memory.store_in_fp8(model, dtype)
         if self.attention_backend:
             model.set_attention_backend(self.attention_backend)
         if self.compile:

@@ -15,7 +15,7 @@ from foveate.generate.samplers import Sampler, accelerated, saved_config
 from foveate.generate.subjects import Subject, of_pipeline, of_sampler
 from foveate.generate.whole import WholePipeline
 from foveate.integrations.decoding import can_decode_fast
-from foveate.pipelines import SPECS, weights
+from foveate.pipelines import weights
 from foveate.pipelines.loras import Lora
 from foveate.pipelines.sources import find_pipeline, load_model
 from foveate.pipelines.spec import SLOTS
@@ -36,7 +36,7 @@ def _with_settings(name: str, additions: Additions) -> list[Path]:
 
 
 def load_sampler(name: str, *loras: str | Path, image: bool = False, **options: Any) -> Sampler:
-    """For a run or a family of `SPECS`. `options` are those of `Additions`.
+    """For a run or a pipeline with a `PipelineSpec`. `options` are those of `Additions`.
 
     The `loras` are as `Lora.parse` takes them.
     """
@@ -45,9 +45,13 @@ def load_sampler(name: str, *loras: str | Path, image: bool = False, **options: 
     return _sampler(model, runs.encoder_of(model.pipeline, Path(model.name), image), additions)
 
 
+def _with_own_lora(model: runs.Model, additions: Additions) -> Additions:
+    own = [Lora(model.lora)] if model.lora else []
+    return dataclasses.replace(additions, lora=[*own, *additions.lora])
+
+
 def _sampler(model: runs.Model, encoder: Encoder, additions: Additions) -> Sampler:
-    if model.lora:
-        additions = dataclasses.replace(additions, lora=[Lora(model.lora), *additions.lora])
+    additions = _with_own_lora(model, additions)
     spec, files = encoder.spec, additions.transformer_file
     count, dtype = 1 if spec.boundary is None else 2, spec.dtype(best_device())
     additions.placed_loras(count)
@@ -75,38 +79,73 @@ def load_subject(
     seed: int,
     video: Mapping[str, Any],
     title: str | None = None,
+    **options: Any,
+) -> Subject:
+    """`load_requests` with the same `video` for each prompt. Seeds count up from `seed`."""
+    given = [{**video, "prompt": text, "seed": number} for number, text in enumerate(prompts, seed)]
+    return load_requests(name, given, title, **options)
+
+
+def load_requests(
+    name: str,
+    given: Sequence[Mapping[str, Any]],
+    title: str | None = None,
     *,
     lora: Sequence[str] = (),
     pipeline: str | None = None,
     argument: Sequence[str] = (),
     **options: Any,
 ) -> Subject:
-    """Any model, with a request for each prompt, which is checked before any weights load.
+    """Any model, with a case for each request, which is checked before any weights load.
 
-    `video` has fields of a `Request`, and the seeds count up from `seed`. With a `title`, each
-    denoising shows its progress. The keywords are the commands' options of those names.
+    Each of `given` has fields of a `Request`. With a `title`, each denoising shows its progress.
+    The keywords are the commands' options of those names.
     """
-    additions = _additions(lora, options)
-    given = [{**video, "prompt": text, "seed": number} for number, text in enumerate(prompts, seed)]
-    if runs.is_run(name):
-        if pipeline or argument:
-            raise ValueError("a run takes no --pipeline or --argument; give its base and --lora")
-    elif (found := find_pipeline(name))[1].get("_class_name") not in SPECS or pipeline or argument:
-        whole = WholePipeline(*found, pipeline)
-        calls = [whole.call(each, argument, additions.fps) for each in given]
-        loaded, saved = whole.load(additions, video), _with_settings(name, additions)
-        loaded.set_progress_bar_config(desc=title, disable=not (title and is_speaker()))
-        fast = additions.fast_decode and can_decode_fast(loaded.vae)
-        subject = of_pipeline(
-            loaded, calls, fps=whole.fps(calls[0], additions.fps), fast_decode=fast
-        )
-        applying = functools.partial(accelerated, loaded, saved)
-        return subject._replace(accelerated=applying, config=saved_config(saved))
-    model = runs.find_model(name)
-    encoder = runs.encoder_of(model.pipeline, Path(model.name), "image" in video)
+    additions, model = _additions(lora, options), runs.find_model(name)
+    own = model.sampling
+    if model.recipe and own.follows_spec(model.pipeline) and (pipeline or argument):
+        raise ValueError("this run takes no --pipeline or --argument; give its base and --lora")
+    chosen = {"pipeline": pipeline or own.pipeline, "arguments": (*own.arguments, *argument)}
+    if not (sampling := own.model_copy(update=chosen)).follows_spec(model.pipeline):
+        return _whole_subject(model, sampling, given, title, additions)
+    with_image = any("image" in each for each in given)
+    encoder = runs.encoder_of(model.pipeline, Path(model.name), with_image)
     requests = [request_for(encoder, model.recipe, **each) for each in given]
     runs.verify(model)
     return loaded_subject(_sampler(model, encoder, additions), requests, title, additions)
+
+
+def _whole_subject(
+    model: runs.Model,
+    sampling: runs.Sampling,
+    given: Sequence[Mapping[str, Any]],
+    title: str | None,
+    additions: Additions,
+) -> Subject:
+    """For a pipeline that diffusers loads whole, or a run that was distilled from one."""
+    whole = WholePipeline(*find_pipeline(str(model.pipeline)), sampling.pipeline)
+    requests = [sampling.request_fields() | dict(each) for each in given]
+    calls = [whole.call(each, sampling.arguments, additions.fps) for each in requests]
+    runs.verify(model)
+    own = dataclasses.replace(
+        _with_own_lora(model, additions),
+        scheduler=additions.scheduler or sampling.scheduler,
+        shift=additions.shift or sampling.shift,
+    )
+    loaded, saved = whole.load(own, requests[0], model), _with_settings(model.name, own)
+    loaded.set_progress_bar_config(desc=title, disable=not (title and is_speaker()))
+    fast = own.fast_decode and can_decode_fast(loaded.vae)
+    subject = of_pipeline(loaded, calls, fps=whole.fps(calls[0], own.fps), fast_decode=fast)
+    applying = functools.partial(accelerated, loaded, saved)
+    subject = subject._replace(accelerated=applying, config=saved_config(saved))
+    if (recipe := model.recipe) is None:
+        return subject
+
+    def original() -> Subject:
+        teacher = runs.find_model(recipe.settings.model)
+        return _whole_subject(teacher, sampling, given, title, additions)
+
+    return subject._replace(original=original)
 
 
 def loaded_subject(

@@ -68,11 +68,10 @@ def check_numbers(given: dict[str, Any]) -> None:
 def _usual(encoder: Encoder, recipe: Recipe | None) -> dict[str, Any]:
     usual = encoder.spec.usual()
     usual = usual._replace(steps=40, guidance=2.0) if encoder.spec.name is None else usual
-    size = zip(("frames", "height", "width"), recipe.video if recipe else usual.video, strict=True)
+    video = (recipe and recipe.video) or usual.video
+    size = zip(("frames", "height", "width"), video, strict=True)
     found = dict(size, steps=usual.steps, guidance=usual.guidance, guidance_2=usual.guidance_2)
-    return (
-        _over(found, recipe.settings.sampling.model_dump(include=set(found))) if recipe else found
-    )
+    return _over(found, recipe.settings.sampling.request_fields()) if recipe else found
 
 
 def _over(below: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

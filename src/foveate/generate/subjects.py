@@ -43,6 +43,7 @@ class Case(NamedTuple):
         decode: turns what that gave into the video.
         prepare: does beforehand what is to be no part of its time.
         decodes_on_all_ranks: the ranks share the work of `decode`, so each must call it.
+        run_alone: runs it on this rank alone, with no decoding that the pipeline can leave out.
     """
 
     about: dict[str, Any]
@@ -50,6 +51,11 @@ class Case(NamedTuple):
     decode: Decode
     prepare: Callable[[], object] = lambda: None
     decodes_on_all_ranks: bool = False
+    run_alone: Callable[[], object] | None = None
+
+    def without_result(self) -> None:
+        """Make the transformer's calls, for a hook to see."""
+        self.run_alone() if self.run_alone else self.denoise(None)
 
     def video(self, steps: int | None = None) -> Tensor:
         return self.finish(self.denoise(steps))
@@ -110,8 +116,9 @@ def of_pipeline(
     spec: ModelSpec | None = None,
     fps: float = 16,
     fast_decode: bool = False,
+    first_seed: int = 0,
 ) -> Subject:
-    """The arguments are those of `foveate.compare`."""
+    """The arguments are those of `foveate.compare`. Seeds count up from `first_seed`."""
     if isinstance(requests, (str, Mapping)) or not (requests := list(requests)):
         raise ValueError("requests must be a list of prompts, or of the pipeline's arguments")
     folders = [Path(config)] if isinstance(config, (str, os.PathLike)) else []
@@ -124,7 +131,8 @@ def of_pipeline(
 
     check_flag("fast_decode", fast_decode)
     vae = vae_to_speed_up(pipeline) if fast_decode else None
-    cases = [_case(pipeline, each, seed, decode, vae) for seed, each in enumerate(requests)]
+    seeded = enumerate(requests, first_seed)
+    cases = [_case(pipeline, each, seed, decode, vae) for seed, each in seeded]
     return Subject(pipeline, cases, accelerated, settings, fps)
 
 
@@ -157,9 +165,14 @@ def _case(
                 return pipeline(**call, output="latents" if decode else "videos")[0]
             return pipeline(**call)[0][0]
 
+    def run_alone() -> None:
+        # Some modular pipelines, such as MiniMax-H3's, refuse to return latents.
+        output_type = "np" if modular else "latent"
+        pipeline(**request | {"generator": copy.deepcopy(generator), "output_type": output_type})
+
     about = {name: request.get(key) for key, name in _ABOUT.items()}
     about |= {"prompt": about["prompt"] or f"request {seed + 1}", "seed": generator.initial_seed()}
-    return Case(about, denoise, decode or _as_bytes)
+    return Case(about, denoise, decode or _as_bytes, run_alone=run_alone)
 
 
 def _as_bytes(frames: Tensor) -> Tensor:

@@ -12,14 +12,16 @@ from PIL import Image
 
 from foveate.data import pictures
 from foveate.data.manifest import VIDEO_SUFFIXES
+from foveate.data.runs import Model
 from foveate.data.video import inspect_video, read_video
 from foveate.devices import best_device, compute_dtype
 from foveate.generate.additions import Additions
 from foveate.generate.requests import check_numbers, read_frame
-from foveate.integrations.models import KNOWN, REFUSED
-from foveate.pipelines import memory, weights
+from foveate.integrations.models import KNOWN
+from foveate.pipelines import known_model_named, memory, weights
 from foveate.pipelines.damage import naming_damage
 from foveate.pipelines.sizes import check_sides, largest_sides
+from foveate.pipelines.sources import load_model
 from foveate.pipelines.spec import SLOTS
 from foveate.progress import say
 
@@ -50,9 +52,7 @@ class WholePipeline:
             raise ValueError(f"diffusers has no pipeline {kind}; check the name, or upgrade it")
         self.models = {slot: index[slot][1] for slot in SLOTS if (index.get(slot) or [None])[0]}
         for model in self.models.values() or ["model with no transformer"]:
-            if model not in KNOWN:
-                why = REFUSED.get(model, "docs/models.md lists those that it does")
-                raise ValueError(f"Foveate does not support a {model}: {why}")
+            known_model_named(model)
         self.modular = None
         if issubclass(self.kind, diffusers.ModularPipeline):
             self.modular = diffusers.ModularPipeline.from_pretrained(name)
@@ -77,7 +77,8 @@ class WholePipeline:
             given.pop("guidance", None)
         for field, value in given.items():
             if (name := _ARGUMENTS.get(field, field)) not in self.defaults:
-                raise ValueError(f"{self.kind.__name__} takes no --{field.replace('_', '-')}")
+                cure = "; name a class that does with --pipeline" if field == "image" else ""
+                raise ValueError(f"{self.kind.__name__} takes no --{field.replace('_', '-')}{cure}")
             call[name] = value
         call |= {name: fps for name in _RATES if fps and name in self.defaults}
         known = self.defaults | call
@@ -91,7 +92,10 @@ class WholePipeline:
                 names = ", ".join(sorted(map(str, self.defaults)))
                 raise ValueError(f"--argument must be NAME=VALUE, with a name among {names}")
             call[name] = _value(text, size, known.get("num_frames") or _MOST_FRAMES)
-        for name in sorted(self.required - call.keys()):
+        # Some of these give the image a default, and then fail without one.
+        from_image = "ImageToVideo" in self.kind.__name__ and "latents" not in call
+        required = self.required | ({"image"} & self.defaults.keys() if from_image else set())
+        for name in sorted(required - call.keys()):
             flag = "--image" if name == "image" else f"--argument {name}=VALUE"
             raise ValueError(f"{self.kind.__name__} needs {flag}")
         return call
@@ -101,15 +105,22 @@ class WholePipeline:
         family = max((x for x in _FPS if self.kind.__name__.startswith(x)), key=len, default="")
         return next(filter(None, [given, *said]), _FPS.get(family, 24))
 
-    def load(self, additions: Additions, video: Mapping[str, Any]) -> Any:
-        """`video` has fields of a `Request`, of which a guider holds the guidance."""
+    def load(self, additions: Additions, video: Mapping[str, Any], model: Model) -> Any:
+        """`video` has fields of a `Request`, of which a guider holds the guidance.
+
+        If `model` is a run that has trained a transformer, that replaces the pipeline's own.
+        """
         additions.placed_loras(len(self.models))
         dtype = compute_dtype(best_device())
         files = zip(self.models.items(), additions.transformer_file, strict=False)
         given = {
-            slot: weights.from_file(KNOWN[model].model_class, path, (self.name, slot), dtype)
-            for (slot, model), path in files
+            slot: weights.from_file(KNOWN[kind].model_class, path, (self.name, slot), dtype)
+            for (slot, kind), path in files
         }
+        if model.recipe and model.weights != model.pipeline and not given:
+            slot = SLOTS[(number := model.recipe.settings.transformer) - 1]
+            kind = KNOWN[self.models[slot]].model_class
+            given[slot] = load_model(kind, *model.place(number), dtype)
         # The others' pipelines hand their VAE the transformer's precision.
         exact = {"vae": torch.float32} if "AutoencoderKLWan" in self.index.get("vae", ()) else {}
         options = {"dtype": {"default": dtype, **exact}, "use_safetensors": True}

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
     from foveate.distributed.group import Group
+    from foveate.integrations.models import KnownModel
 
 _HANDLES: WeakKeyDictionary[nn.Module, ref[Handle]] = WeakKeyDictionary()
 
@@ -116,7 +117,7 @@ def attach(
     # Weakly, so that any of a pipeline's models can be freed while another is attached.
     modules = WeakSet(each.module for each in found.values())
     parts = () if isinstance(model, nn.Module) else vars(model).values()
-    others = WeakSet(x for x in parts if isinstance(x, nn.Module) and _unwrapped(x) not in modules)
+    others = WeakSet(x for x in parts if isinstance(x, nn.Module) and unwrapped(x) not in modules)
     resident = resident_bytes_of(modules, others)
 
     def make_group() -> "Group | None":
@@ -165,20 +166,20 @@ def transformers_of(model: object) -> dict[str, nn.Module]:
     return found
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     """Without the wrappers of torch.compile, DistributedDataParallel and peft."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
+        return unwrapped(model.module)
     if hasattr(model, "_orig_mod"):
-        return _unwrapped(model.get_submodule("_orig_mod"))
+        return unwrapped(model.get_submodule("_orig_mod"))
     base = getattr(model, "get_base_model", None)
-    return model if base is None else _unwrapped(base())
+    return model if base is None else unwrapped(base())
 
 
 def _integration(
     model: nn.Module, spec: ModelSpec | None, prefix: str, config: Config, group: object
 ) -> Integration:
-    model = _unwrapped(model)
+    model = unwrapped(model)
     own = [module for module in model.modules() if isinstance(module, VideoAttention)]
     if len(own) > 1:
         raise ValueError(f"the model has {len(own)} VideoAttention modules; apply to each one")
@@ -189,12 +190,18 @@ def _integration(
 
         return OwnModel(model, own[0], prefix)
 
+    from foveate.integrations.transformer import Transformer  # which needs diffusers
+
+    return Transformer(model, spec or known_model_of(model), prefix, group is not None)
+
+
+def known_model_of(model: nn.Module) -> "KnownModel":
+    """The description of one of diffusers' transformers."""
     from foveate.integrations.models import KNOWN, REFUSED  # which needs diffusers
-    from foveate.integrations.transformer import Transformer
 
     names = [kind.__name__ for kind in type(model).__mro__]
-    if spec := spec or next((KNOWN[name] for name in names if name in KNOWN), None):
-        return Transformer(model, spec, prefix, group is not None)
+    if known := next((KNOWN[name] for name in names if name in KNOWN), None):
+        return known
     why = next((REFUSED[name] for name in names if name in REFUSED), None)
     why = why or "it is no video transformer that Foveate knows. If it is one, pass a ModelSpec"
     raise TypeError(f"Foveate does not support {names[0]}: {why}; see docs/models.md")

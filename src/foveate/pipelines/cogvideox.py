@@ -95,9 +95,8 @@ class CogVideoXSpec(PipelineSpec):
             rotary = bare._prepare_rotary_positional_embeddings(
                 *sides, clean.shape[1], clean.device
             )
-        noisy = clean if example.sampled else self._scheduler.add_noise(clean, noise, timestep)
         return {
-            "hidden_states": noisy,
+            "hidden_states": self._scheduler.add_noise(clean, noise, timestep),
             "encoder_hidden_states": example.text,
             "timestep": timestep,
             "image_rotary_emb": rotary,

@@ -56,12 +56,11 @@ class HunyuanSpec(PipelineSpec):
 
     def inputs(self, transformer: Any, example: Example) -> dict[str, Any]:
         """A clip's are at a guidance of 1, since its target is not guided."""
-        guidance = example.extra.get("guidance", torch.ones_like(example.level))
         return {
             "hidden_states": example.noisy(),
             "timestep": example.timestep(),
             "encoder_hidden_states": example.text,
             "encoder_attention_mask": example.extra["mask"],
             "pooled_projections": example.extra["pooled"],
-            "guidance": 1000 * guidance,
+            "guidance": torch.full_like(example.level, 1000),
         }

@@ -5,26 +5,16 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+from diffusers.loaders import WanLoraLoaderMixin
+from diffusers.loaders.lora_base import LORA_WEIGHT_NAME_SAFE
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
-from foveate.pipelines.spec import SLOTS, PipelineSpec
+from foveate.pipelines.spec import SLOTS
 
 EXPERTS = {"high": (1,), "low": (2,), "both": (1, 2)}
 """The transformers of Wan 2.2, by the noise that they work at."""
-
-_WAN_NAMES = {
-    "attn1.": "self_attn.",
-    "attn2.": "cross_attn.",
-    ".to_out.0": ".o",
-    ".to_": ".",
-    "add_k_proj": "k_img",
-    "add_v_proj": "v_img",
-    "ffn.net.0.proj": "ffn.0",
-    "ffn.net.2": "ffn.2",
-}
 
 
 class Lora(NamedTuple):
@@ -78,18 +68,16 @@ def _source(path: Path) -> tuple[Any, dict[str, Any]]:
 
 def load(pipeline: Any, lora: Lora, name: str) -> None:
     """Add a LoRA to those that are active, in each of its transformers."""
-    if not hasattr(pipeline, "load_lora_weights"):
-        raise ValueError(f"diffusers has no loader of LoRAs for a {type(pipeline).__name__}")
     for number in lora.transformers:
         if (model := getattr(pipeline, SLOTS[number - 1], None)) is None:
             raise ValueError(
                 f"{lora.path} is a LoRA for a second transformer, and this model has one"
             )
-        (source, options), own = _source(lora.path), f"{name}_{number}"
+        if not hasattr(model, "load_lora_adapter"):
+            raise ValueError(f"diffusers has no loader of LoRAs for a {type(model).__name__}")
+        own = f"{name}_{number}"
         try:
-            given = pipeline.lora_state_dict(copy.copy(source), use_safetensors=True, **options)
-            options |= {"load_into_transformer_2": True} if number == 2 else {}
-            pipeline.load_lora_weights(source, own, use_safetensors=True, **options)
+            keys = _load_into(pipeline, number, lora.path, own)
         except (RuntimeError, KeyError, ValueError) as error:
             raise ValueError(
                 f"{lora.path} is not a LoRA for this model: {str(error)[:200]}"
@@ -97,7 +85,7 @@ def load(pipeline: Any, lora: Lora, name: str) -> None:
         if own not in getattr(model, "peft_config", ()):
             raise ValueError(f"{lora.path} has no LoRA for the transformer")
         layers = {f"transformer.{path}" for path, _ in model.named_modules()}
-        wanted = (key.partition(".lora_A")[0] for key in given if ".lora_A" in key)
+        wanted = (key.partition(".lora_A")[0] for key in keys if ".lora_A" in key)
         if absent := [
             key for key in wanted if key.startswith("transformer.") and key not in layers
         ]:
@@ -108,30 +96,27 @@ def load(pipeline: Any, lora: Lora, name: str) -> None:
                 layer.set_adapter(list(model.peft_config), inference_mode=True)
 
 
-def save(spec: PipelineSpec, model: Any, weights: dict[str, Tensor], file: Path) -> None:
-    from peft import get_peft_model_state_dict
+def _load_into(pipeline: Any, transformer: int, path: Path, adapter: str) -> list[str]:
+    """Returns the LoRA's keys, under diffusers' names."""
+    source, options = _source(path)
+    options |= {"use_safetensors": True}
+    if hasattr(pipeline, "load_lora_weights"):
+        keys = list(pipeline.lora_state_dict(copy.copy(source), **options))
+        options |= {"load_into_transformer_2": True} if transformer == 2 else {}
+        pipeline.load_lora_weights(source, adapter, **options)
+        return keys
+    # Such a pipeline, as HunyuanVideo 1.5's, converts no other names than diffusers' own.
+    file = path / LORA_WEIGHT_NAME_SAFE if path.is_dir() else path
+    model = getattr(pipeline, SLOTS[transformer - 1])
+    model.load_lora_adapter(file.parent, adapter_name=adapter, weight_name=file.name)
+    return list(safe_open(file, "pt").keys())
 
-    spec.pipeline_class.save_lora_weights(
+
+def save(weights: dict[str, Tensor], config: Any, file: Path) -> None:
+    """A transformer's LoRA, with peft's `config`. Every pipeline has this format."""
+    WanLoraLoaderMixin.save_lora_weights(
         file.parent,
-        get_peft_model_state_dict(model, weights, save_embedding_layers=False),
+        weights,
         weight_name=file.name,
-        transformer_lora_adapter_metadata=model.peft_config["default"].to_dict(),
+        transformer_lora_adapter_metadata=config.to_dict(),
     )
-
-
-def wan_layer_name(name: str) -> str:
-    """Wan's own name for what has this one in a block of diffusers' Wan."""
-    for theirs, own in _WAN_NAMES.items():
-        name = name.replace(theirs, own)
-    return name
-
-
-def save_for_comfyui(weights: dict[str, Tensor], alpha: float, file: Path) -> None:
-    """A Wan's LoRA under Wan's own names. `weights` are named as the model's parameters are."""
-    tensors = {}
-    for key, x in weights.items():
-        layer, _, side = key.removesuffix(".default.weight").rpartition(".")
-        layer = wan_layer_name(layer)
-        tensors[f"diffusion_model.{layer}.{side}.weight"] = x.contiguous()
-        tensors[f"diffusion_model.{layer}.alpha"] = torch.tensor(float(alpha))
-    save_file(tensors, file)

@@ -14,6 +14,7 @@ from foveate.progress import say
 OFFLOADS = "auto", "none", "model", "group"
 _FOR_WEIGHTS = 0.6  # of the GPU; the rest is for activations and the attention cache
 _FOR_ENCODING = 0.85  # an encoder of text or images has hardly any activations
+_NOT_IN_FP8 = "lora_", "norm", "embed", "proj_out"
 
 
 def _models(pipeline: Any) -> dict[str, nn.Module]:
@@ -49,6 +50,13 @@ def place(pipeline: Any, device: torch.device, offload: str) -> None:
         pipeline.enable_model_cpu_offload(device=device)
     else:
         raise ValueError(f"{type(pipeline).__name__} cannot offload by model; try --offload group")
+
+
+def store_in_fp8(model: Any, dtype: torch.dtype) -> None:
+    """Each large layer's weights are cast to `dtype` only while it runs."""
+    skipped = (*_NOT_IN_FP8, *(model._skip_layerwise_casting_patterns or ()))
+    skipped += tuple(model._keep_in_fp32_modules or ())
+    model.enable_layerwise_casting(torch.float8_e4m3fn, dtype, skipped)
 
 
 def _stream(name: str, model: nn.Module, device: torch.device) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ModularPipeline
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 from foveate.pipelines.damage import naming_damage
@@ -36,8 +37,16 @@ def find_pipeline(name: str) -> tuple[str, dict[str, Any]]:
 
 def folder_with(name: str, part: str) -> Path:
     """The folder of a pipeline's `part`. Of a hub id, that alone is downloaded or found cached."""
-    if not Path(name).is_dir():
-        others = dict.fromkeys(key for key in find_pipeline(name)[1] if key != part)
+    if Path(name, part).is_dir() or (Path(name).is_dir() and not Path(name, _INDEXES[1]).exists()):
+        return Path(name, part)
+    index = find_pipeline(name)[1]
+    if len(entry := index.get(part) or []) > 2:  # a modular pipeline says where each part lies
+        name, part = entry[2]["pretrained_model_name_or_path"], entry[2].get("subfolder") or ""
+        if not Path(name).is_dir():
+            wanted = [Path(part, files).as_posix() for files in ("*.json", "*.safetensors")]
+            name = snapshot_download(name, allow_patterns=wanted)
+    elif not Path(name).is_dir():
+        others = dict.fromkeys(key for key in index if key != part)
         # A model's own loader would ask the hub for its shards, even when they are cached.
         name = DiffusionPipeline.download(name, use_safetensors=True, **others)
     return Path(name, part)

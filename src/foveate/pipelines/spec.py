@@ -30,10 +30,7 @@ Tensors = Mapping[str, Tensor]
 
 
 class Example(NamedTuple):
-    """A batch: clean latents `[batch, channels, t, h, w]`, and the noise to add at each `level`.
-
-    Latents from a sampler's steps have their noise already, and their `timestep` in `extra`.
-    """
+    """A batch: clean latents `[batch, channels, t, h, w]`, and the noise to add at each `level`."""
 
     clean: Tensor
     noise: Tensor
@@ -41,17 +38,11 @@ class Example(NamedTuple):
     text: Tensor
     extra: Tensors = MappingProxyType({})
 
-    @property
-    def sampled(self) -> bool:
-        return "timestep" in self.extra
-
     def timestep(self) -> Tensor:
-        return self.extra["timestep"] if self.sampled else self.level * TIMESTEPS
+        return self.level * TIMESTEPS
 
     def noisy(self) -> Tensor:
         """As flow matching mixes them."""
-        if self.sampled:
-            return self.clean
         return torch.lerp(self.clean, self.noise, self.level.view(-1, 1, 1, 1, 1))
 
 

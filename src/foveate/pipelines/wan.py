@@ -61,7 +61,7 @@ class WanSpec(PipelineSpec):
     def _free(self, example: Example) -> Tensor:
         """`[batch, 1, t, h, w]`: 0 in a frame that is given, and 1 elsewhere."""
         free = torch.ones_like(example.clean[:, :1])
-        if free.shape[2] > 1 and not example.sampled:
+        if free.shape[2] > 1:
             free[:, :, 0] = ~self.given_first_frame(example).view(-1, 1, 1, 1)
         return free
 

@@ -1,4 +1,4 @@
-"""Loading, making and saving a transformer's weights and its LoRAs."""
+"""Loading, making and saving a transformer's weights."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from foveate.integrations.models import WAN
 from foveate.pipelines.damage import naming_damage
-from foveate.pipelines.spec import PipelineSpec
 
 
 def from_file(kind: Any, path: Path, place: tuple[str, str], dtype: torch.dtype) -> Any:
@@ -48,12 +47,10 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
         vars(block)["forward"] = compiled
 
 
-def save_transformer(
-    spec: PipelineSpec, model: Any, weights: dict[str, Tensor], folder: Path
-) -> None:
+def save_transformer(kind: Any, model: Any, weights: dict[str, Tensor], folder: Path) -> None:
     """`weights` are whole, and `model` may be sharded."""
     with torch.device("meta"):
-        plain = spec.MODEL.model_class.from_config(model.config)
+        plain = kind.from_config(model.config)
     buffers = {name: x.cpu() for name, x in model.named_buffers() if name in plain.state_dict()}
     plain.load_state_dict(buffers | weights, assign=True)
     plain.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Which windows each step trains on, and their noise.
+"""Which windows of clips or which recorded calls each step trains on, and the windows' noise.
 
 A step's windows all come from one bucket, so that ranks finish together. They are numbered across
 ranks and accumulation, so a step is the same however it is divided.
@@ -18,10 +18,14 @@ from torch import Tensor
 from foveate.data.cache import Item, load
 from foveate.data.encoders import Encoder
 from foveate.data.runs import Settings
-from foveate.pipelines.spec import Example, PipelineSpec, Tensors
+from foveate.integrations.spec import Arguments
+from foveate.pipelines.spec import PATCH, Example, PipelineSpec, Tensors
+from foveate.train.recording import RecordedCall, Recording
 
 Cursors = dict[str, int]
 """How many windows each bucket has given so far."""
+
+_RECORDED = "recorded"  # the bucket of all recordings
 
 
 class Window(NamedTuple):
@@ -39,18 +43,16 @@ class Window(NamedTuple):
         extra["coin"] = torch.tensor(seed % 2)
         return cls(clip["value"][:, frames].clone(), text["value"], normal, seed, extra)
 
-    @classmethod
-    def of_step(cls, steps: Tensors, share: float, text: Tensors) -> "Window":
-        """The step that lies a `share` of the way through those of a sampled video."""
-        step = {name: x[int(share * len(x))] for name, x in steps.items()}
-        return cls.of(step, slice(None), text, 0.0, 0)
+    @property
+    def tokens(self) -> int:
+        return self.latents[0].numel() // PATCH**2
 
 
 class Draw(NamedTuple):
-    """This rank's windows for `step`, and the cursors after it."""
+    """This rank's windows or its recorded calls for `step`, and the cursors after it."""
 
     step: int
-    windows: list[Window]
+    windows: list[Window | RecordedCall]
     cursors: Cursors
 
 
@@ -72,17 +74,22 @@ def to_example(
 
 
 class Batches:
+    """The `encoder` and the entry for an `uncaptioned` text are needed only for clips."""
+
     def __init__(
-        self, items: list[Item], uncaptioned: Path, encoder: Encoder, settings: Settings
+        self,
+        items: Sequence[Item | Recording],
+        uncaptioned: Path | None,
+        encoder: Encoder | None,
+        settings: Settings,
     ) -> None:
-        self.buckets: dict[str, list[Item]] = defaultdict(list)
+        self.buckets: dict[str, list[Item | Recording]] = defaultdict(list)
         for item in items:
-            self.buckets[str(item.bucket) + " sampled" * item.sampled].append(item)
-        self.uncaptioned, self.settings = uncaptioned, settings
-        self.latents, self.spec = encoder.latents, encoder.spec
+            self.buckets[str(item.bucket) if isinstance(item, Item) else _RECORDED].append(item)
+        self.uncaptioned, self.encoder, self.settings = uncaptioned, encoder, settings
         self._shuffled = functools.lru_cache(2 * len(self.buckets))(self._shuffle)
 
-    def _shuffle(self, bucket: str, epoch: int) -> list[Item]:
+    def _shuffle(self, bucket: str, epoch: int) -> list[Item | Recording]:
         items = self.buckets[bucket]
         return random.Random(f"{self.settings.seed}/{bucket}/{epoch}").sample(items, len(items))
 
@@ -93,28 +100,35 @@ class Batches:
 
     def draw(self, step: int, cursors: Cursors) -> Draw:
         settings, sizes = self.settings, [len(items) for items in self.buckets.values()]
-        (bucket,) = random.Random(f"{settings.seed}/{step}").choices(list(self.buckets), sizes)
-        frames, *size = self.buckets[bucket][0].bucket
-        if step <= settings.short.steps:
-            frames = min(frames, settings.short.frames)
-        length = self.latents.shape(frames, *size)[1]
+        steps_dice = random.Random(f"{settings.seed}/{step}")
+        (bucket,) = steps_dice.choices(list(self.buckets), sizes)
+        # One guidance branch for all ranks, since some branches skip layers and FSDP needs them
+        # all to have gradients for the same weights.
+        branch = steps_dice.random()
         each, first = self.size(step) * settings.accumulate, cursors.get(bucket, 0)
-        windows, (replica, replicas) = [], settings.replica()
+        windows, (replica, replicas) = list[Window | RecordedCall](), settings.replica()
         for number in range(replica * each, (replica + 1) * each):
             epoch, place = divmod(first + number, len(self.buckets[bucket]))
             item = self._shuffled(bucket, epoch)[place]
-            dice, clip = random.Random(f"{settings.seed}/{step}/{number}"), load(item.latents)
-            # A VAE that compresses time encodes its first frame apart, so windows start there.
-            anywhere = self.latents.in_time == 1 and not item.sampled
-            start = dice.randint(0, clip["value"].shape[1] - length) if anywhere else 0
-            text = load(self.uncaptioned if dice.random() < settings.uncaptioned else item.text)
-            if item.sampled:
+            dice = random.Random(f"{settings.seed}/{step}/{number}")
+            if isinstance(item, Recording):
                 # Mostly early steps, whose errors move the whole video.
-                windows.append(Window.of_step(clip, dice.random() ** 2, text))
-                continue
-            frames_cut = slice(start, start + length)
-            windows.append(Window.of(clip, frames_cut, text, dice.gauss(), dice.getrandbits(63)))
+                windows.append(item.call(dice.random() ** 2, branch))
+            else:
+                windows.append(self._window(item, step, dice))
         return Draw(step, windows, {**cursors, bucket: first + each * replicas})
+
+    def _window(self, item: Item, step: int, dice: random.Random) -> Window:
+        assert self.encoder is not None and self.uncaptioned is not None
+        settings, latents, (frames, *size) = self.settings, self.encoder.latents, item.bucket
+        if step <= settings.short.steps:
+            frames = min(frames, settings.short.frames)
+        length, clip = latents.shape(frames, *size)[1], load(item.latents)
+        # A VAE that compresses time encodes its first frame apart, so windows start there.
+        start = dice.randint(0, clip["value"].shape[1] - length) if latents.in_time == 1 else 0
+        text = load(self.uncaptioned if dice.random() < settings.uncaptioned else item.text)
+        frames_cut = slice(start, start + length)
+        return Window.of(clip, frames_cut, text, dice.gauss(), dice.getrandbits(63))
 
     def draws(self, done: int, cursors: Cursors) -> Iterator[Draw]:
         """Those of the steps after `done`. Each is read from disk while the last one trains."""
@@ -126,9 +140,12 @@ class Batches:
                     coming = reader.submit(self.draw, step + 1, drawn.cursors)
                 yield drawn
 
-    def split(self, drawn: Draw, device: torch.device) -> list[Example]:
-        size, windows = self.size(drawn.step), drawn.windows
+    def split(self, drawn: Draw, device: torch.device) -> Sequence[Example | Arguments]:
+        """What goes through the model at once. Recorded calls go one by one, as they were made."""
+        if calls := [each for each in drawn.windows if isinstance(each, RecordedCall)]:
+            return [call.arguments(device) for call in calls]
+        assert self.encoder is not None
+        windows = [each for each in drawn.windows if isinstance(each, Window)]
+        size, spec = self.size(drawn.step), self.encoder.spec
         starts = range(0, len(windows), size)
-        return [
-            to_example(windows[at : at + size], self.spec, self.settings, device) for at in starts
-        ]
+        return [to_example(windows[at : at + size], spec, self.settings, device) for at in starts]

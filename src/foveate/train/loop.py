@@ -17,12 +17,11 @@ from torch.distributed.launcher import LaunchConfig
 from foveate import ranks
 from foveate.data.runs import Recipe, Settings
 from foveate.devices import best_device
-from foveate.pipelines.spec import PATCH
 from foveate.policy.config import Config
 from foveate.progress import bar, say
 from foveate.runtime import stored
 from foveate.runtime.handle import Handle
-from foveate.train import checkpoint, review, weights
+from foveate.train import checkpoint, review
 from foveate.train.batches import Batches, Draw
 from foveate.train.checkpoint import Progress
 from foveate.train.corpus import Corpus
@@ -122,10 +121,10 @@ class Loop:
         return handle
 
     def finish(self) -> None:
-        """Take the steps that are left, and write the model."""
+        """Take the steps that are left."""
         settings, device = self.settings, best_device()
         corpus, done = self.corpus, self.progress.step
-        batches = Batches(corpus.training, corpus.texts[""], corpus.encoder, settings)
+        batches = Batches(corpus.training, corpus.texts.get(""), corpus.encoder, settings)
         with ExitStack() as stack:
             if ranks.rank() == 0 and done < settings.steps:
                 self.metrics = stack.enter_context(closing(Metrics(self.run, done)))
@@ -146,7 +145,6 @@ class Loop:
                 advance(self._after(drawn, caught))
         if self.progress.step > done:
             say(str(self.handle.report()))
-        weights.export(self.run, self.model, self.handle, corpus.encoder.spec, settings)
 
     def _after(self, drawn: Draw, caught: list[int]) -> str | None:
         """Whatever is due after a step. Returns a note for the progress bar."""
@@ -188,7 +186,7 @@ class Loop:
             )
         report, before = self.handle.report(), self.before
         calls = [each.sparse_calls + each.dense_calls for each in (report, before)]
-        tokens = drawn.windows[0].latents[0].numel() // PATCH**2
+        tokens = drawn.windows[0].tokens
         ran_sparse = report.sparse_calls > before.sparse_calls
         self.step_seconds = (time.perf_counter() - self.logged) / len(self.pending)
         figures: dict[str, Any] = {

@@ -13,8 +13,9 @@ from foveate.train.step import Objective, distilling
 
 
 def objective_of(job: Job, corpus: Corpus, device: torch.device, attach: Attach) -> Objective:
-    settings, spec, teacher = job.settings, corpus.encoder.spec, None
-    if not settings.distil:
+    settings, teacher = job.settings, None
+    spec = None if corpus.encoder is None else corpus.encoder.spec
+    if spec is not None and not settings.distil:
         return spec.loss
     # With its LoRA turned off, a model that began with that LoRA would not be the original.
     if settings.tune == "full" or runs.find_model(settings.model).lora:

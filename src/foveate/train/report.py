@@ -7,7 +7,7 @@ from pathlib import Path
 from foveate.data import runs
 from foveate.files import prepare_output
 from foveate.generate import compare, gaze
-from foveate.generate.loading import load_sampler, loaded_subject
+from foveate.generate.loading import load_sampler, load_subject, loaded_subject, own_prompts
 from foveate.generate.requests import Request
 from foveate.report.gaze import Point
 from foveate.report.page import write_page
@@ -29,6 +29,9 @@ def write_report(
     results = None if compared is None else compare.load(compared)
     image = image if results is None else results["videos"][0].get("image")
     prepare_output(out)
+    if not (model := runs.find_model(str(run))).sampling.follows_spec(model.pipeline):
+        pictures = {"image": image, "last_image": last_image}
+        return _write_without_gaze(run, out, compared, pictures)
     sampler = load_sampler(str(run), image=image is not None)
     if compared is None or results is None:
         prompts, compared = enumerate(sampler.prompts[:2]), run / runs.COMPARISON
@@ -41,3 +44,18 @@ def write_report(
     videos = compare.shown_videos(compared, results)
     gazes = gaze.look(sampler, first, points or gaze.default_points(first))
     write_page(out, run.resolve().name, results, videos, lines, gazes)
+
+
+def _write_without_gaze(
+    run: Path, out: Path, compared: Path | None, pictures: dict[str, str | None]
+) -> None:
+    """For a pipeline that diffusers loads whole, whose tokens' places in pixels are not known."""
+    if compared is None:
+        video = {name: path for name, path in pictures.items() if path is not None}
+        subject, compared = (
+            load_subject(str(run), own_prompts(str(run))[:2], 0, video),
+            run / runs.COMPARISON,
+        )
+        compare.compare_subject(subject, subject.config, Variant(), compared)
+    results, lines = compare.load(compared), read_metrics(run / runs.METRICS)
+    write_page(out, run.resolve().name, results, compare.shown_videos(compared, results), lines, ())

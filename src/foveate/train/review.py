@@ -1,7 +1,7 @@
 """How a model in training is doing: its loss on held-out windows, and sample videos."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -17,15 +17,14 @@ from foveate.data.video import write_video
 from foveate.devices import autocast, best_device
 from foveate.generate.samplers import Sampler
 from foveate.train.batches import Window, to_example
-from foveate.train.corpus import Corpus
+from foveate.train.corpus import SAMPLED_PROMPTS, Corpus
+from foveate.train.recording import Recording
 from foveate.train.step import Batch, Objective, loss_of
-
-_SAMPLES = 2
 
 
 def held_out_batches(
-    items: list[Item],
-    encoder: Encoder,
+    items: Sequence[Item | Recording],
+    encoder: Encoder | None,
     settings: Settings,
     levels: int,
     objective: Objective | None = None,
@@ -37,12 +36,15 @@ def held_out_batches(
     count, (replica, replicas) = len(items) * levels, settings.replica()
     for number in range(replica, math.ceil(count / replicas) * replicas, replicas):
         item = items[number % len(items)]
-        share, latents, text = (number % count + 0.5) / count, load(item.latents), load(item.text)
-        if item.sampled:
-            window = Window.of_step(latents, share, text)
-        else:
-            frames = slice(encoder.latents.shape(*item.bucket)[1])
-            window = Window.of(latents, frames, text, NormalDist().inv_cdf(share), number)
+        share = (number % count + 0.5) / count
+        if isinstance(item, Recording):
+            assert objective is not None
+            call = item.call(share, branch=number % levels / levels)
+            yield Batch(call.arguments(best_device()), objective), number < count
+            continue
+        assert encoder is not None
+        frames, normal = slice(encoder.latents.shape(*item.bucket)[1]), NormalDist().inv_cdf(share)
+        window = Window.of(load(item.latents), frames, load(item.text), normal, number)
         example = to_example([window], encoder.spec, settings, best_device())
         yield Batch(example, objective or encoder.spec.loss), number < count
 
@@ -65,9 +67,12 @@ def validation_loss(
 
 def write_samples(run: Path, step: int, model: Any, corpus: Corpus, recipe: Recipe) -> None:
     """Every rank denoises, since each holds a part of the weights. The first one writes."""
+    assert corpus.encoder is not None
     sampler = Sampler({"transformer": model}, corpus.encoder, recipe)
     sampler.embed = lambda caption: load(corpus.texts[caption])
-    for number, prompt in enumerate(recipe.settings.log.prompts or corpus.prompts[:_SAMPLES], 1):
+    for number, prompt in enumerate(
+        recipe.settings.log.prompts or corpus.prompts[:SAMPLED_PROMPTS], 1
+    ):
         request = sampler.request(prompt=prompt, seed=number)
         with torch.compiler.set_stance("force_eager"), autocast(sampler.device):
             latents = sampler.denoise(request, "Sampling")

@@ -11,9 +11,12 @@ from foveate.data.runs import Model, Recipe, Settings
 from foveate.data.tables import read_text
 from foveate.devices import best_device
 from foveate.generate.additions import Additions
+from foveate.integrations.models import KnownModel
 from foveate.ops.attention import DEFAULT_KEEP
-from foveate.pipelines import spec_for
+from foveate.pipelines import has_spec, known_model_in, spec_for
+from foveate.pipelines.spec import PipelineSpec
 from foveate.policy.config import PLACEMENT, is_dense
+from foveate.train.adapters import check_takes_lora
 from foveate.train.presets import PRESETS, default_preset
 
 Given = dict[str, Any]
@@ -23,7 +26,15 @@ _RATES = {"full": 1e-5, "lora": 1e-4, "predictors": 0.0}
 _DISTILLING_RATES = {"full": 1e-4, "lora": 1e-3}  # higher, since the target has no noise in it
 # What may change when a run is resumed. A new count of ranks needs a new batch or accumulation.
 _FREE = ("steps", "batch", "accumulate", "context", "checkpointing", "compile", "timeout", "log")
-_FREE_KEYS = ("data.cache", *(f"attention.{name}" for name in (*PLACEMENT, "costs")))
+_FREE_KEYS = ("offload", "data.cache", *(f"attention.{name}" for name in (*PLACEMENT, "costs")))
+# For a pipeline with no `PipelineSpec`. Its recorded calls use no setting that is about clips.
+_WITHOUT_SPEC: Given = {
+    "shift": 1.0,
+    "spread": 1.0,
+    "data": {"sizes": PipelineSpec.SIZES, "frames": PipelineSpec.LENGTHS},
+    "checkpointing": True,
+}
+_SPARSE: Given = {"keep": DEFAULT_KEEP, "selector": "learned", "dispatch": "sparse"}
 
 
 class Job(NamedTuple):
@@ -36,6 +47,14 @@ class Job(NamedTuple):
     def start(self) -> tuple[str, str]:
         """Where the transformer that it begins with lies."""
         return runs.find_model(str(self.base)).place(self.settings.transformer)
+
+    def known_model(self) -> KnownModel:
+        return known_model_in(self.pipeline, self.settings.transformer)
+
+    @property
+    def follows_spec(self) -> bool:
+        """If not, diffusers loads its pipeline whole, and it can only distil on recorded calls."""
+        return self.settings.sampling.follows_spec(self.pipeline)
 
 
 def read_toml(path: Path) -> Given:
@@ -86,35 +105,39 @@ def _find(name: Any) -> str | Model:
 
 
 def _defaults(model: str | Model, tune: str) -> Given:
-    attention = {"keep": DEFAULT_KEEP, "selector": "learned", "dispatch": "sparse"}
     if isinstance(model, str):
-        return {**PRESETS[model].settings, "attention": attention}
-    spec = spec_for(model.pipeline)
-    steps = 200 if tune == "predictors" else 1000
+        return {**PRESETS[model].settings, "attention": _SPARSE}
+    spec = spec_for(model.pipeline) if has_spec(model.pipeline) else None
+    attention = dict(_SPARSE)
     if model.pipeline is not None and tune != "predictors":
         attention["dispatch"] = "auto"
     if model.recipe is None:
-        found = spec.training_defaults() | {"learning_rate": _RATES.get(tune, 0.0)}
+        found = spec.training_defaults() if spec else _WITHOUT_SPEC
+        found = found | {"learning_rate": _RATES.get(tune, 0.0)}
     else:
         was = model.recipe.settings
         found = was.model_dump(include={"shift", "spread", "checkpointing", "data", "transformer"})
-        found["sampling"] = was.sampling.model_dump(exclude={"frames", "height", "width"})
+        in_recipe = {"frames", "height", "width"} if model.recipe.video else set()
+        found["sampling"] = was.sampling.model_dump(exclude=in_recipe)
         found["data"]["cache"] = None
         found["learning_rate"] = 2e-4 if model.pipeline is None else _RATES.get(tune, 0.0)
-    if spec.boundary is not None or spec.NEEDS_IMAGE:
+    if spec and (spec.boundary is not None or spec.NEEDS_IMAGE):
         found["log"] = {"sample_every": 0}
     return {
         **found,
-        "steps": steps,
+        "steps": 200 if tune == "predictors" else 1000,
         "attention": attention,
-        "lora": {"targets": spec.lora_targets()},
+        "lora": {"targets": spec and spec.lora_targets()},
     }
 
 
-def _for_distilling(model: Model, defaults: Given, given: Given) -> Given:
-    """Prompts are sampled at the first size and the longest length that are `given` for clips."""
+def _for_distilling(pipeline: str | None, is_whole: bool, defaults: Given, given: Given) -> Given:
+    """Prompts are sampled at the first size and the longest length that are `given` for clips.
+
+    The `defaults` name the model. `is_whole` says that it has no `PipelineSpec` in any case.
+    """
     found = merged(defaults, {"attention": {"dispatch": "sparse", "taper": 100}, "weight_decay": 0})
-    asked = Settings.parse(merged(found, given, {"model": model.name}))
+    asked = Settings.parse(merged(found, given, {"model": defaults["model"]}))
     found |= {"learning_rate": _DISTILLING_RATES[asked.tune], "decay_steps": 2 * asked.steps // 3}
     chosen = merged({}, given).get("data", {})
     size = (
@@ -123,9 +146,22 @@ def _for_distilling(model: Model, defaults: Given, given: Given) -> Given:
         else {}
     )
     size |= {"frames": max(asked.data.frames)} if "frames" in chosen else {}
+    found = merged(found, {"sampling": size})
+    if is_whole or not asked.sampling.follows_spec(pipeline):
+        # A block would compile again for each length of prompt.
+        return merged(found, {"compile": False, "log": {"sample_every": 0}})
     # The model is called as often without its prompt as with it, or else never.
-    guided = spec_for(model.pipeline).TAKES_NEGATIVE and asked.sampling.guidance != 1
-    return merged(found, {"sampling": size, "uncaptioned": 0.5 * guided})
+    guided = spec_for(pipeline).TAKES_NEGATIVE and asked.sampling.guidance != 1
+    return merged(found, {"uncaptioned": 0.5 * guided})
+
+
+def settings_for_pipeline(name: str, given: Given) -> Settings:
+    """Those for distilling a LoRA in a pipeline that is loaded already."""
+    defaults = _WITHOUT_SPEC | {"model": name, "tune": "lora", "distil": True, "steps": 1000}
+    defaults |= {"learning_rate": 0.0, "attention": _SPARSE}
+    settings = Settings.parse(merged(_for_distilling(None, True, defaults, given), given))
+    _check_attention(settings)
+    return settings
 
 
 def new_job(given: Given) -> Job:
@@ -139,7 +175,13 @@ def new_job(given: Given) -> Job:
     if given.get("distil"):
         if isinstance(model, str) or tune == "predictors":
             raise ValueError("distilling needs a trained --model, and --tune lora or full")
-        defaults = _for_distilling(model, {**defaults, "tune": tune}, given)
+        defaults = _for_distilling(
+            model.pipeline, False, {**defaults, "model": name, "tune": tune}, given
+        )
+    if given.get("fp8") or given.get("offload") == "all":
+        defaults = {**defaults, "compile": False}
+    if given.get("fp8") or given.get("offload", "none") != "none":
+        defaults = {**defaults, "checkpointing": True}
     if continued:
         defaults = {**defaults, "tune": "lora", "lora": continued.lora.model_dump()}
     settings = Settings.parse(merged(defaults, given, {"model": name}))
@@ -161,15 +203,42 @@ def new_job(given: Given) -> Job:
 
 
 def _check(job: Job) -> None:
-    settings, data = job.settings, job.settings.data
+    settings = job.settings
+    _check_attention(settings)
+    _check_memory(settings)
+    Additions(scheduler=settings.sampling.scheduler, shift=settings.sampling.shift)
+    if job.follows_spec or not settings.distil:
+        _check_for_spec(job)
+    elif job.pipeline is None:
+        raise ValueError("a model with the built-in codec takes no --pipeline or --argument")
+    elif settings.log.sample_every:
+        raise ValueError("log.sample_every must be 0 for a pipeline that diffusers loads whole")
+    known = job.known_model()
+    if settings.tune == "lora":
+        check_takes_lora(known.model_class)
+
+
+def _check_memory(settings: Settings) -> None:
+    moves_weights = settings.fp8 or settings.offload == "all"
+    if moves_weights and settings.tune == "full":
+        raise ValueError("--fp8 and --offload all are for frozen weights; add --tune lora")
+    if moves_weights and settings.compile:
+        raise ValueError("with --fp8 or --offload all the blocks cannot compile; set compile=false")
+    if (settings.fp8 or settings.offload != "none") and not settings.checkpointing:
+        raise ValueError("--fp8 and --offload save memory only with checkpointing=true")
+
+
+def _check_attention(settings: Settings) -> None:
     if settings.tune == "predictors" and (
         settings.attention.selector != "learned" or is_dense(settings.attention)
     ):
         raise ValueError("tune='predictors' needs selector='learned', and sparse attention")
     if settings.distil and (is_dense(settings.attention) or settings.short.steps):
         raise ValueError("distilling needs sparse attention, and no short steps, which are dense")
-    Additions(scheduler=settings.sampling.scheduler, shift=settings.sampling.shift)
-    spec = spec_for(job.pipeline)
+
+
+def _check_for_spec(job: Job) -> None:
+    settings, data, spec = job.settings, job.settings.data, spec_for(job.pipeline)
     encoder = None if job.pipeline is None else Pretrained(job.pipeline)
     latents = (encoder or Builtin).latents
     plain = spec.boundary is None and not spec.NEEDS_IMAGE
@@ -196,6 +265,16 @@ def _flat(values: Given, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
+def check_resumable(run: Path, stored: Given, settings: Settings) -> None:
+    """Raise if `settings` differ from the `stored` ones in anything that the weights depend on."""
+    for (name, was), (_, now) in zip(_flat(stored), _flat(settings.model_dump()), strict=True):
+        if was != now and name not in _FREE_KEYS and name.split(".")[0] not in _FREE:
+            raise ValueError(
+                f"{run} was started with {name}={was}, not {now}; repeat its settings or choose "
+                "another folder"
+            )
+
+
 def resumed_job(run: Path, given: Given) -> Job:
     """The run's own settings. What is given must agree with them, or be free to change."""
     recipe = Recipe.load(run)
@@ -206,13 +285,11 @@ def resumed_job(run: Path, given: Given) -> Job:
         moved = base is not None and Path(base).is_absolute() and not Path(base).exists()
         if moved and isinstance(model, Model):
             stored["model"], base, pipeline = model.name, model.weights, model.pipeline
+    if given.get("offload") == "all":
+        stored["compile"] = False
     settings = Settings.parse(merged(stored, given))
-    for (name, was), (_, now) in zip(_flat(stored), _flat(settings.model_dump()), strict=True):
-        if was != now and name not in _FREE_KEYS and name.split(".")[0] not in _FREE:
-            raise ValueError(
-                f"{run} was started with {name}={was}, not {now}; repeat its settings or choose "
-                "another folder"
-            )
+    check_resumable(run, stored, settings)
+    _check_memory(settings)
     job = Job(settings, base, pipeline)
     if recipe.base_digest and not Path(str(base)).exists():
         raise FileNotFoundError(f"{run} needs {base}, which is gone; give its new place as --model")

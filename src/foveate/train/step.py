@@ -7,25 +7,31 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from foveate.devices import autocast
+from foveate.devices import autocast, best_device
 from foveate.integrations.distillation import distillation_loss
+from foveate.integrations.spec import Arguments
 from foveate.pipelines import spec_for
 from foveate.pipelines.spec import Example, PipelineSpec
 
-Objective = Callable[[Any, Example], Tensor]
-"""A model's loss."""
+Objective = Callable[[Any, Any], Tensor]
+"""A model's loss on a batch's example."""
 
 
 class Batch(NamedTuple):
-    example: Example
+    """`example` is made of clips, or is the arguments of a recorded call."""
+
+    example: Example | Arguments
     objective: Objective = spec_for(None).loss
 
 
-def distilling(spec: PipelineSpec, teacher: nn.Module | None) -> Objective:
-    """`distillation_loss` on an example."""
+def distilling(spec: PipelineSpec | None, teacher: nn.Module | None) -> Objective:
+    """`distillation_loss` on an example. Only one that is made of clips needs the `spec`."""
 
-    def loss(model: Any, example: Example) -> Tensor:
-        return distillation_loss(model, spec.inputs(model, example), teacher)
+    def loss(model: Any, example: Example | Arguments) -> Tensor:
+        if isinstance(example, Example):
+            assert spec is not None
+            example = spec.inputs(model, example)
+        return distillation_loss(model, example, teacher)
 
     return loss
 
@@ -45,7 +51,7 @@ def whole(x: Tensor) -> Tensor:
 
 
 def loss_of(model: nn.Module, batch: Batch) -> Tensor:
-    with autocast(batch.example.clean.device):
+    with autocast(best_device()):
         return batch.objective(model, batch.example)
 
 
@@ -71,6 +77,11 @@ def train_step(
     loss, weights = loss_and_gradients(model, batches), optimizer.param_groups[0]["params"]
     if not weights:
         return torch.stack([loss, torch.zeros_like(loss)])
+    for weight in weights:
+        # Some never reach the output, such as the text's last layers in a joint attention model.
+        # Checkpoints need the optimiser's state for those too.
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
     norm = whole(nn.utils.clip_grad_norm_(weights, max_norm))
     optimizer.step()
     return torch.stack([loss, norm])

@@ -1,29 +1,24 @@
 """The training job: start or resume a run, take its steps, and leave a model."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from foveate import ranks
-from foveate.data import runs
 from foveate.data.manifest import read_manifest
 from foveate.data.runs import Recipe
 from foveate.devices import best_device, compute_dtype
 from foveate.distributed.transport import Transport
-from foveate.files import remove_partial
 from foveate.integrations.apply import apply
 from foveate.ops.backends import BACKENDS, resolve
-from foveate.progress import say
-from foveate.train import checkpoint, corpus, weights
+from foveate.pipelines import spec_for
+from foveate.train import checkpoint, corpus, folders, weights
+from foveate.train.export import export
 from foveate.train.loop import Attach, Loop
 from foveate.train.objectives import objective_of
 from foveate.train.settings import Given, Job, base_digest, new_job, resumed_job
-
-_LOCK = ".lock"
+from foveate.train.trajectories import Prompt
 
 
 def train(
@@ -32,28 +27,33 @@ def train(
     given: Given,
     attach: Attach | None = None,
     prompts: Sequence[str] = (),
+    images: Path | None = None,
 ) -> None:
     """Train on the clips of `source`, alone or under torchrun. A `run` that exists is resumed.
 
-    With `prompts` it distils, and needs no clips.
+    With `prompts`, or a folder or manifest of captioned `images`, it distils and needs no clips.
     """
-    if source is None and not prompts:
-        raise ValueError("give a folder of clips, or --prompts to distil on")
-    job = _job(run, given := {**given, "distil": True} if prompts else given)
+    requests = [*map(Prompt, prompts), *(_with_images(images) if images else ())]
+    if source is None and not requests:
+        raise ValueError("give a folder of clips, or --prompts or --images to distil on")
+    job = _job(run, given := {**given, "distil": True} if requests else given)
+    if source is not None and not job.follows_spec:
+        spec_for(job.pipeline)  # which says why, unless the reason is the following one
+        raise ValueError("--pipeline and --argument are for distilling without clips")
     with ranks.launched(job.settings.timeout):
         device = best_device()
         resolve(BACKENDS[job.settings.attention.backend], device, compute_dtype(device), 128)
+        if ranks.joined() and (job.settings.fp8 or job.settings.offload == "all"):
+            raise ValueError(
+                "under torchrun the weights are sharded over the GPUs, and cannot be stored in FP8 "
+                "or on the host; leave out --fp8 and --offload all"
+            )
         clips = [] if source is None else read_manifest(source)
         attach = attach or functools.partial(apply, group=_sharing(job.settings.context))
-        with _held(run):
-            ranks.first(lambda: checkpoint.set_damaged_aside(run))
-            job, last = _job(run, given), checkpoint.latest(run)  # it may have moved on meanwhile
-            if last is not None:
-                done, steps = checkpoint.read_progress(last).step, job.settings.steps
-                if done > steps:
-                    raise ValueError(f"{run} has taken {done} steps already, more than {steps}")
-                say(f"{run} is at step {done} of {steps}")
-            found = corpus.prepare(clips, run, job, last is not None, prompts)
+        with folders.held(run):
+            job = _job(run, given)  # it may have moved on meanwhile
+            folders.say_progress(run, job.settings.steps)
+            found = corpus.prepare(clips, run, job, checkpoint.latest(run) is not None, requests)
             recipe = Recipe(
                 **job._asdict(),
                 video=found.main_bucket,
@@ -65,6 +65,14 @@ def train(
             loop = Loop(run, recipe, found, model, attach, objective)
             ranks.first(lambda: recipe.save(run))
             loop.finish()
+            export(run, model, loop.handle, job.known_model().model_class, job.settings)
+
+
+def _with_images(source: Path) -> list[Prompt]:
+    listed = read_manifest(source)
+    if videos := [clip.path for clip in listed if not clip.is_image]:
+        raise ValueError(f"--images takes pictures alone, and {videos[0]} is not one")
+    return [Prompt(clip.caption, clip.path) for clip in listed]
 
 
 def _sharing(size: int) -> Any:
@@ -81,32 +89,5 @@ def _sharing(size: int) -> Any:
 def _job(run: Path, given: Given) -> Job:
     if checkpoint.latest(run) is not None:
         return resumed_job(run, given)
-    begun = (run / _LOCK).exists() or (run / runs.RECIPE).exists()
-    if run.is_file() or (not begun and any(run.glob("[!.]*"))):
-        raise FileExistsError(f"{run} holds other files and is not a run; choose another folder")
-    if any((run / name).exists() for name in (runs.TRANSFORMER, runs.LORA)):
-        raise FileExistsError(
-            f"{run} has a model and no checkpoint to resume; choose another folder"
-        )
+    folders.check_free(run)
     return new_job(given)
-
-
-@contextmanager
-def _held(run: Path) -> Iterator[None]:
-    """The first rank holds the run's lock. The system frees it if that process dies."""
-    lock = filelock.FileLock(run / _LOCK, timeout=0)
-
-    def take() -> None:
-        run.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise BlockingIOError(f"another process is training {run}") from None
-        for folder in (run, run / runs.CHECKPOINTS, run / runs.SAMPLES):
-            remove_partial(folder)
-
-    ranks.first(take)
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,78 +1,90 @@
-"""Distillation's data from prompts: the latents that the dense model meets as it samples them."""
+"""Distillation's data: a job's requests, which the dense model samples while it is recorded."""
 
 import functools
+import gc
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from foveate.data import parts, runs
-from foveate.data.cache import Cache, Item, load
-from foveate.data.clips import Bucket, shared_out
-from foveate.data.encoders import Encoder
-from foveate.generate.loading import load_sampler
-from foveate.generate.requests import Request, request_for
-from foveate.generate.samplers import Sampler
-from foveate.pipelines.spec import SLOTS, Tensors
+from foveate.data.cache import Cache
+from foveate.data.clips import shared_out
+from foveate.devices import best_device, compute_dtype
+from foveate.generate.loading import load_requests
+from foveate.generate.subjects import Subject
+from foveate.pipelines.sources import find_pipeline
+from foveate.pipelines.spec import SLOTS
+from foveate.train.recording import Recording, record
 from foveate.train.settings import Job
 
-_MOST_STEPS = 8  # that are kept of one video, since neighbouring steps teach much the same
+SAMPLING = "Sampling with dense attention"
+_PROMPTS_PER_HELD_OUT = 10
 
 
-def requests_for(prompts: Sequence[str], job: Job, encoder: Encoder) -> list[Request]:
-    """Each prompt's videos in turn, at the job's schedule or else the model's own."""
-    settings, recipe = job.settings, runs.find_model(job.settings.model).recipe
-    if encoder.spec.NEEDS_IMAGE:
-        raise ValueError("this model needs an image beside a prompt; distil it on clips alone")
-    given = settings.sampling.model_dump(exclude={"videos", "scheduler", "shift"})
-    texts = (prompt for prompt in prompts for _ in range(settings.sampling.videos))
-    # Far from the seeds that people compare with.
-    seeded = enumerate(texts, 2**32 * (1 + settings.seed % 2**30))
-    return [request_for(encoder, recipe, **given, prompt=text, seed=seed) for seed, text in seeded]
+class Prompt(NamedTuple):
+    """`image` is the first frame, for an image-to-video model."""
+
+    text: str
+    image: Path | None = None
 
 
-def sampled_items(
-    requests: list[Request], job: Job, encoder: Encoder, cache: Cache, texts: Mapping[str, Path]
-) -> list[Item]:
-    """An item for each request. The model loads only if the cache lacks one."""
+def first_seed(seed: int) -> int:
+    """That of a job's first video. It is far from the seeds that people compare with."""
+    return 2**32 * (1 + seed % 2**30)
+
+
+def held_out_count(prompts: int, most: int) -> int:
+    return min(most, prompts // _PROMPTS_PER_HELD_OUT)
+
+
+def requests_for(prompts: Sequence[Prompt], settings: runs.Settings) -> list[dict[str, Any]]:
+    """Each prompt's videos in turn, as the fields of a `Request` that the job sets."""
+    repeated = (prompt for prompt in prompts for _ in range(settings.sampling.videos))
+    return [
+        settings.sampling.request_fields()
+        | {"prompt": text, "seed": seed}
+        | ({"image": str(image)} if image else {})
+        for seed, (text, image) in enumerate(repeated, first_seed(settings.seed))
+    ]
+
+
+def recordings(requests: Sequence[Mapping[str, Any]], job: Job, cache: Cache) -> list[Recording]:
+    """One for each request. The pipeline loads only if the cache lacks one."""
     settings, sampling = job.settings, job.settings.sampling
-    lora = runs.find_model(settings.model).lora
-    weights = runs.identity_of(*job.start()) or job.base, lora and parts.identity([lora])
-    facts = encoder.fingerprint, weights, settings.transformer, sampling.scheduler, sampling.shift
+    files = (Path(each.partition("=")[2]) for each in sampling.arguments)
+    facts = _model_facts(job), [cache.content(file) for file in files if file.is_file()]
 
     @functools.cache
-    def sampler() -> Sampler:
-        found = load_sampler(settings.model, scheduler=sampling.scheduler, shift=sampling.shift)
-        found.embed = lambda caption: load(texts[caption])
-        return found
+    def subject() -> Subject:
+        options = sampling.model_dump(include={"pipeline", "scheduler", "shift"})
+        options |= {"argument": sampling.arguments, "fp8": settings.fp8}
+        return load_requests(settings.model, requests, **options)
 
-    def item(request: Request) -> Item:
-        slot = SLOTS[settings.transformer - 1]
-        path = cache.entry((*facts, request), lambda: _steps(sampler(), request, slot))
-        bucket = Bucket(request.frames, request.height, request.width)
-        return Item(bucket, path, texts[request.prompt], sampled=True)
+    def sample(number: int) -> Mapping[str, Any]:
+        model = getattr(subject().pipeline, SLOTS[settings.transformer - 1])
+        denoise = subject().cases[number].without_result
+        return record(model, job.known_model(), denoise, requests[number]["seed"])
 
-    return shared_out("Sampling with dense attention", requests, item)
+    def recording(number: int) -> Recording:
+        request = dict(requests[number])
+        image = cache.content(Path(request.pop("image"))) if "image" in request else None
+        return Recording(cache.entry((facts, request, image), functools.partial(sample, number)))
+
+    found = shared_out(SAMPLING, [*range(len(requests))], recording)
+    subject.cache_clear()
+    gc.collect()  # hooks tie a pipeline's models into cycles, and training needs their memory
+    return found
 
 
-def _steps(sampler: Sampler, request: Request, slot: str) -> Tensors:
-    """Some steps' latents `[steps, channels, t, h, w]` and timesteps, of one transformer."""
-    seen: dict[float, torch.Tensor] = {}
-
-    def note(_: object, __: object, given: dict[str, Any]) -> None:
-        latents = given["hidden_states"][0]
-        latents = latents.transpose(0, 1) if sampler.encoder.spec.MODEL.grid == "btchw" else latents
-        seen[float(given["timestep"].max())] = latents.to("cpu", torch.half)
-
-    with getattr(sampler.pipeline, slot).register_forward_pre_hook(note, with_kwargs=True):
-        sampler.denoise(request, None)
-    if not seen:
-        raise ValueError(f"at {request.steps} steps the {slot} never runs; sample more steps")
-    every = -(-len(seen) // _MOST_STEPS)
-    kept = list(seen)[request.seed % every :: every]
-    return {
-        "value": torch.stack([seen[timestep] for timestep in kept]),
-        "timestep": torch.tensor(kept),
-        "guidance": torch.full((len(kept),), request.guidance),
-    }
+def _model_facts(job: Job) -> tuple[object, ...]:
+    """All that a recording depends on, beside its request."""
+    settings, model = job.settings, runs.find_model(job.settings.model)
+    files = [*filter(None, [model.lora]), *Path(*job.start()).glob("*.safetensors")]
+    if job.pipeline is not None:
+        folders = (Path(job.pipeline, part) for part in find_pipeline(job.pipeline)[1])
+        files += [file for folder in folders for file in folder.glob("*") if file.is_file()]
+    defaults = model.recipe and (model.recipe.video, model.recipe.settings.sampling)
+    # A model on the hub has no files here, and is told by its name.
+    weights = parts.identity(files) or job.base
+    precision = settings.fp8, compute_dtype(best_device())
+    return weights, defaults, settings.transformer, settings.sampling, precision

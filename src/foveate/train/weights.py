@@ -1,8 +1,5 @@
-"""The model that a job trains: built or loaded, sharded, and written out for diffusers."""
+"""The model that a job trains: built or loaded, and placed on one GPU or sharded over several."""
 
-import dataclasses
-import shutil
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, cast
@@ -15,23 +12,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from foveate import ranks
-from foveate.data import parts, runs
+from foveate.data import runs
 from foveate.data.cache import load
-from foveate.data.runs import Lora, Settings
 from foveate.devices import compute_dtype
-from foveate.files import partial_name, settle
-from foveate.integrations.models import WAN
-from foveate.pipelines import loras
 from foveate.pipelines import weights as files
+from foveate.pipelines.memory import store_in_fp8
 from foveate.pipelines.sources import mapped_model
-from foveate.pipelines.spec import SLOTS, PipelineSpec
-from foveate.policy.config import for_generation, is_dense
-from foveate.runtime import stored
-from foveate.runtime.handle import Handle
+from foveate.train import memory
+from foveate.train.adapters import add_lora
 from foveate.train.corpus import Corpus
 from foveate.train.presets import PRESETS
 from foveate.train.settings import Job
-from foveate.train.step import trainable, whole
 
 
 def build(job: Job, corpus: Corpus, device: torch.device, frozen: bool = False) -> Any:
@@ -39,7 +30,8 @@ def build(job: Job, corpus: Corpus, device: torch.device, frozen: bool = False) 
 
     Under torchrun each block is sharded as it is read, so no rank ever holds the whole model.
     """
-    settings, dtype, spec = job.settings, compute_dtype(device), corpus.encoder.spec
+    settings, dtype, known = job.settings, compute_dtype(device), job.known_model()
+    moves_weights = settings.fp8 or settings.offload == "all"
     mesh = None
     if ranks.joined() and settings.tune != "predictors":
         mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.type)
@@ -48,34 +40,42 @@ def build(job: Job, corpus: Corpus, device: torch.device, frozen: bool = False) 
 
     def place(block: nn.Module) -> nn.Module:
         if mesh is None:
-            return block.to(device)
+            return block if moves_weights else block.to(device)
         fully_shard(block, mesh=mesh, mp_policy=policy)
         return block
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         if job.base is None:
+            assert corpus.encoder is not None
             widths = corpus.encoder.latents.channels, load(corpus.texts[""])["value"].shape[-1]
             model = files.new_transformer(PRESETS[settings.model].config(*widths), place)
         else:
-            model = mapped_model(spec.MODEL.model_class, *job.start())
+            model = mapped_model(known.model_class, *job.start())
             model.requires_grad_(settings.tune == "full")
             if settings.tune == "lora":
-                _add_lora(model, settings.lora, Path(settings.model) / runs.LORA)
+                add_lora(model, known, settings.lora)
+                _continue_lora(model, Path(settings.model))
             if frozen:
                 model.requires_grad_(False)
             exact = model._keep_in_fp32_modules or ()
-            for block in spec.MODEL.blocks(model).values():
+            for block in known.blocks(model).values():
                 place(_cast(block, exact, dtype))
             _cast(model, exact, dtype)
-    if mesh is None:
-        model.to(device)
-    else:
+    if settings.fp8:
+        store_in_fp8(model, dtype)
+    if mesh is not None:
         fully_shard(model, mesh=mesh, reshard_after_forward=True)
-    if settings.checkpointing:
+    elif settings.offload == "all":
+        memory.to_device_streamed(model, known.blocks(model).values(), device)
+    else:
+        model.to(device)
+    if settings.fp8 or settings.offload != "none":
+        memory.recompute_blocks(model, inputs_on_host=settings.offload != "none")
+    elif settings.checkpointing:
         model.enable_gradient_checkpointing()
     if settings.compile and device.type == "cuda":
-        files.compile_blocks(spec.MODEL.blocks(model).values())
+        files.compile_blocks(known.blocks(model).values())
     return model.train()
 
 
@@ -88,58 +88,12 @@ def _cast(module: nn.Module, exact: Collection[str], dtype: torch.dtype) -> nn.M
     return module
 
 
-def _add_lora(model: Any, lora: Lora, start: Path) -> None:
-    """It begins as the LoRA in the file `start`, if there is one."""
-    from peft import LoraConfig, set_peft_model_state_dict
+def _continue_lora(model: Any, run: Path) -> None:
+    """Make the model's new LoRA begin as that of `run`, if that is a run with one."""
+    from peft import set_peft_model_state_dict
 
-    names = [f".{name}" for name, _ in model.named_modules()]
-    for target in lora.targets:
-        if not any(name.endswith(f".{target}") for name in names):
-            raise ValueError(f"lora.targets names {target}, which the model does not have")
-    alpha: Any = lora.alpha or lora.rank
-    model.add_adapter(LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=list(lora.targets)))
-    for weight in trainable(model).values():
-        weight.data = weight.data.float()
-    if start.is_file() and runs.is_run(start.parent):
-        trained = {key.removeprefix("transformer."): x for key, x in load_file(start).items()}
-        set_peft_model_state_dict(model, trained)
-
-
-def export(run: Path, model: Any, handle: Handle, spec: PipelineSpec, settings: Settings) -> None:
-    """Write what was trained, and beside it how its attention should run."""
-    weights = {}
-    for name, weight in trainable(model).items():
-        gathered = whole(weight.detach())
-        if ranks.rank() == 0:
-            weights[name] = gathered.cpu()
-
-    def write() -> None:
-        config = for_generation(dataclasses.replace(handle.config, taper=0))
-        if settings.tune == "predictors":
-            # The model was not trained sparse, so it gets the defaults' protection.
-            config = dataclasses.replace(config, dispatch="auto", keep=None, mass=None)
-        with tempfile.TemporaryDirectory(prefix=partial_name(""), dir=run) as workshop:
-            (draft := Path(workshop) / "new").mkdir()
-            if not is_dense(config):
-                prefix = f"{SLOTS[1]}." * (settings.transformer == 2)
-                state = {prefix * (n != "version") + n: x for n, x in handle.state_dict().items()}
-                stored.write(draft, config, state)
-            if settings.tune == "full":
-                files.save_transformer(spec, model, weights, draft / runs.TRANSFORMER)
-            elif settings.tune == "lora":
-                loras.save(spec, model, weights, draft / runs.LORA)
-                if spec.MODEL is WAN:
-                    (native := draft / runs.COMFYUI_LORA).parent.mkdir()
-                    alpha = settings.lora.alpha or settings.lora.rank
-                    loras.save_for_comfyui(weights, alpha, native)
-            parts.record(draft)
-            settle(draft)
-            # A run without its trained part counts as unfinished. That part leaves first and comes
-            # last, so a kill never leaves it beside another step's predictors.
-            if (run / (trained := runs.TRAINED[settings.tune])).exists():
-                (run / trained).rename(Path(workshop) / trained)
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == trained):
-                shutil.rmtree(run / path.name, ignore_errors=True)
-                path.replace(run / path.name)
-
-    ranks.first(write)
+    if runs.is_run(run) and (run / runs.LORA).is_file():
+        trained = load_file(run / runs.LORA).items()
+        set_peft_model_state_dict(
+            model, {key.removeprefix("transformer."): x for key, x in trained}
+        )

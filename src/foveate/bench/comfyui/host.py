@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foveate.devices import best_device, compute_dtype
-from foveate.pipelines.loras import wan_layer_name
+from foveate.pipelines.comfyui_loras import WAN_NAMING
 
 _WAN_PARTS = {
     "condition_embedder.time_embedder.linear_1": "time_embedding.0",
@@ -76,7 +76,7 @@ def wan_from(transformer: Any, shift: float) -> Any:
     for name, weight in transformer.state_dict().items():
         for theirs, native in _WAN_PARTS.items():
             name = name.replace(theirs, native)
-        weights[wan_layer_name(name)] = weight
+        weights[WAN_NAMING.name_of(name)] = weight
     model.model.diffusion_model.load_state_dict(weights)
     model.model.model_sampling.set_parameters(shift=shift)
     return model

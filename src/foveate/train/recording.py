@@ -1,0 +1,126 @@
+"""Records a pipeline's own calls of its transformer, and reads them back for training."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Callable
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from foveate.data.cache import load
+from foveate.integrations.spec import Arguments, ModelSpec, grid_of
+from foveate.pipelines.spec import Tensors
+
+_MOST_STEPS = 8  # that are kept of one video, since neighbouring steps teach much the same
+_STEPS = "steps"  # the tensor that holds the calls, as JSON
+
+
+class RecordedCall(NamedTuple):
+    """`described` has the arguments as `_describe` gives them, and names the `tensors`."""
+
+    described: Any
+    tensors: Tensors
+    tokens: int
+
+    def arguments(self, device: torch.device) -> Arguments:
+        return _restore(self.described, self.tensors, device)
+
+
+class Recording(NamedTuple):
+    """The cache's entry for some steps of one video."""
+
+    file: Path
+
+    def call(self, step: float, branch: float) -> RecordedCall:
+        """One call. Both numbers are in [0, 1), and choose among the steps and a step's calls."""
+        tensors = load(self.file)
+        steps = json.loads(tensors[_STEPS].numpy().tobytes())
+        calls = steps[int(step * len(steps))]
+        call = calls[int(branch * len(calls))]
+        return RecordedCall(call["arguments"], tensors, call["tokens"])
+
+
+def record(model: nn.Module, spec: ModelSpec, denoise: Callable[[], object], seed: int) -> Tensors:
+    """The calls of `model` at some steps of `denoise`, as the content of a `Recording`.
+
+    The `seed` decides which steps are kept, so that all of them are seen over several videos.
+    """
+    signature = inspect.signature(type(model).forward)
+    sigmas: list[float] = []
+    steps: list[list[tuple[dict[str, Any], dict[str, Tensor]]]] = []
+    distinct: dict[str, Tensor] = {}
+
+    def note(module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> None:
+        _, *named = signature.bind(module, *args, **kwargs).arguments.items()
+        given, used = dict(named), dict[str, Tensor]()
+
+        def store(x: Tensor) -> dict[str, object]:
+            # Some models take their positions on the CPU, and their latents on the GPU.
+            on_cpu = x.is_cpu and not given[spec.latents].is_cpu
+            name = _name_of(
+                x := torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
+            )
+            used[name] = distinct.setdefault(name, x)
+            return {"tensor": name, "cpu": on_cpu}
+
+        if [sigma := float(spec.noise(model, given))] != sigmas[-1:]:
+            sigmas.append(sigma)
+            steps.append([])
+        call = {"arguments": _describe(given, store), "tokens": prod(grid_of(model, spec, given))}
+        steps[-1].append((call, used))
+
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        denoise()
+    if not steps:
+        raise ValueError(
+            "the pipeline never called the transformer that is to be distilled; sample more "
+            "steps, or choose the other transformer"
+        )
+    every = -(-len(steps) // _MOST_STEPS)
+    kept = steps[seed % every :: every]
+    text = json.dumps([[call for call, _ in calls] for calls in kept])
+    tensors = {name: x for calls in kept for _, used in calls for name, x in used.items()}
+    return tensors | {_STEPS: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+
+
+def _name_of(x: Tensor) -> str:
+    """A digest of its content, so that a prompt that every call repeats is stored once."""
+    digest = hashlib.sha256(f"{x.dtype} {x.shape}".encode())
+    digest.update(x.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _describe(value: object, store: Callable[[Tensor], object]) -> object:
+    """An argument as JSON, in which `store` gives what stands for each tensor."""
+    match value:
+        case Tensor():
+            return store(value)
+        case dict():
+            return {"dict": {key: _describe(x, store) for key, x in value.items()}}
+        case tuple():
+            return {"tuple": [_describe(x, store) for x in value]}
+        case list():
+            return [_describe(x, store) for x in value]
+        case None | int() | float() | str():
+            return value
+    raise TypeError(
+        f"the pipeline gives its transformer a {type(value).__name__}, which cannot be recorded; "
+        "train with foveate.distillation_loss in a loop of your own"
+    )
+
+
+def _restore(described: Any, tensors: Tensors, device: torch.device) -> Any:
+    match described:
+        case {"tensor": name, "cpu": on_cpu}:
+            return tensors[name].to("cpu" if on_cpu else device, copy=True)
+        case {"dict": entries}:
+            return {key: _restore(x, tensors, device) for key, x in entries.items()}
+        case {"tuple": entries}:
+            return tuple(_restore(entries, tensors, device))
+        case list():
+            return [_restore(x, tensors, device) for x in described]
+    return described
