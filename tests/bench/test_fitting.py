@@ -2,7 +2,8 @@ import diffusers
 import pytest
 import torch
 
-from foveate.bench import consumer, decoding, fitting, requests
+from foveate.bench import consumer, decoding, fitting, large_training, requests
+from foveate.bench.projection import Shape
 
 TRANSFORMER = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 2, "ffn_dim": 16}
 TEXT = {"vocab_size": 384, "d_model": 4096, "d_ff": 8, "num_layers": 1, "num_heads": 1}
@@ -48,6 +49,25 @@ def test_each_decoder_is_compared_with_the_one_in_float32(version):
     job = decoding.Job("AutoencoderKLWan", config, (config.get("z_dim", 16), 3, 2, 3))
     exact, halved, ours = decoding.measure(job)
     assert exact.error == 0 < ours.error <= halved.error < 0.02
+
+
+@pytest.mark.parametrize(("cap_gib", "fp8"), [(None, False), (24, False), (24, True)])
+def test_large_training_times_every_block_of_each_kind_of_step(cap_gib, fp8, monkeypatch):
+    handles, real = [], large_training.apply
+    monkeypatch.setattr(
+        large_training, "apply", lambda *x, **y: handles.append(real(*x, **y)) or handles[-1]
+    )
+    case = large_training.Case(Shape("small", 3, 2, 64, 16), (2, 8, 16), cap_gib, fp8)
+    rows = list(large_training.measure(case, text=(4, 16)))
+    assert [row.name for row in rows] == ["dense", "sparse", "distilling"][: 2 + bool(cap_gib)]
+    assert [each.report().sparse_calls for each in handles] == [1, 3] * (len(rows) - 1)
+    assert all((row.projected_seconds is None) == bool(cap_gib) for row in rows)
+
+
+def test_only_as_many_blocks_are_trained_as_fit(monkeypatch):
+    monkeypatch.setattr(large_training, "capacity", lambda _: (None, 140 * 2**30))
+    *whole, largest = (large_training.with_blocks_that_fit(x) for x in large_training.CASES)
+    assert whole == [*large_training.CASES[:-1]] and 2 < largest.shape.blocks < 12
 
 
 def test_the_consumer_benchmark_compares_at_equal_error_and_by_the_slope():

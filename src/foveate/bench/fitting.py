@@ -68,7 +68,7 @@ CASES = ("Wan 2.1 1.3B", 8), ("Wan 2.2 TI2V-5B", 24), ("Wan 2.2 A14B", 80), ("Wa
 """A model, and a GPU's GiB."""
 
 
-def random_model(build: Callable[[], nn.Module], dtype: torch.dtype) -> Any:
+def random_model(build: Callable[[], nn.Module], dtype: torch.dtype, pinned: bool = True) -> Any:
     """A model on the host. Weights of one shape share their memory there, and not on the GPU."""
     with init_empty_weights():
         model = build()
@@ -77,7 +77,7 @@ def random_model(build: Callable[[], nn.Module], dtype: torch.dtype) -> Any:
     def drawn(shape: torch.Size, dtype: torch.dtype, scales: bool) -> torch.Tensor:
         x = torch.randn(shape, dtype=dtype, device=best_device()).mul_(shape[1:].numel() ** -0.5)
         x = x.mul_(0.1).add_(scales) if len(shape) == 1 else x
-        return torch.empty_like(x, device="cpu", pin_memory=x.is_cuda).copy_(x)
+        return torch.empty_like(x, device="cpu", pin_memory=pinned and x.is_cuda).copy_(x)
 
     in_full = getattr(model, "_keep_in_fp32_modules", None) or ()
     weights = {}
@@ -90,9 +90,9 @@ def random_model(build: Callable[[], nn.Module], dtype: torch.dtype) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def random_transformer(config: dict[str, Any]) -> Any:
+def random_transformer(config: dict[str, Any], pinned: bool = True) -> Any:
     kind = diffusers.WanTransformer3DModel
-    return random_model(lambda: kind(**config), compute_dtype(best_device()))
+    return random_model(lambda: kind(**config), compute_dtype(best_device()), pinned)
 
 
 def random_vae(model: Published) -> Any:
@@ -108,7 +108,7 @@ def text_parts(model: Published) -> tuple[Any, Any]:
 
 
 class _Encoder(Pretrained):
-    """For a `folder` with no weights."""
+    """An encoder with random weights. It writes only configurations into the `folder`."""
 
     def __init__(self, folder: Path, model: Published) -> None:
         flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 5.0}
@@ -149,7 +149,24 @@ class _Stopped(Exception):
 
 
 @contextmanager
-def _measured(row: dict[str, Any], stage: str) -> Iterator[None]:
+def memory_cap(gib: float | None) -> Iterator[None]:
+    """Begin with an empty allocator, which may take at most so much of any GPU."""
+    if (device := best_device()).type != "cuda":
+        yield
+        return
+    whole = torch.cuda.get_device_properties(device).total_memory
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / whole) if gib else 1.0)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@contextmanager
+def measured(row: dict[str, Any], stage: str) -> Iterator[None]:
+    """Put the context's seconds and peak memory into `row[stage]`."""
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
@@ -177,12 +194,7 @@ def measure(model: Published, gib: float) -> dict[str, Any]:
     """Seconds and peak memory for the prompt, denoising without and with Foveate, and decoding."""
     device, row = best_device(), dict[str, Any]()
     with ExitStack() as stack:
-        if device.type == "cuda":
-            whole = torch.cuda.get_device_properties(device).total_memory
-            gc.collect()
-            torch.cuda.empty_cache()
-            torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / whole))
-            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+        stack.enter_context(memory_cap(gib))
         encoder = _Encoder(Path(stack.enter_context(tempfile.TemporaryDirectory())), model)
         slots = SLOTS[: 1 + (encoder.spec.boundary is not None)]
         sampler = Sampler(
@@ -193,7 +205,7 @@ def measure(model: Published, gib: float) -> dict[str, Any]:
         Additions().equip(sampler.pipeline, compute_dtype(device))
         request = sampler.request(prompt="A dog runs on a beach.", **model.video)
 
-        with _measured(row, "prompt"):
+        with measured(row, "prompt"):
             sampler.prepare(request)
         filling = Variant(replan=_filling)
         if device.type == "cuda":  # a small video brings the weights and compiles the kernels
@@ -201,17 +213,17 @@ def measure(model: Published, gib: float) -> dict[str, Any]:
             small: Any = {"frames": 77, "height": side, "width": side}
             with sampler.accelerated(Config(), filling):
                 _calls(sampler, dataclasses.replace(request, **small), _CALLS * len(STEPS))
-        with _measured(row, "diffusers"):
+        with measured(row, "diffusers"):
             (seconds,) = _calls(sampler, request, 1)
             if seconds < 5:  # then the first call of a size is noticeably slower
                 seconds = _calls(sampler, request, _CALLS)[-1]
             row["diffusers"]["step_seconds"] = _CALLS * seconds
-        with _measured(row, "foveate"), sampler.accelerated(Config(), filling) as handle:
+        with measured(row, "foveate"), sampler.accelerated(Config(), filling) as handle:
             steps = torch.tensor(_calls(sampler, request, _CALLS * len(STEPS))).view(-1, _CALLS)
         report = handle.report()
         row["foveate"] |= {"cache": report.cache, "sparse_calls": report.sparse_calls}
         row["foveate"]["step_seconds"] = dict(zip(STEPS, steps.sum(1).tolist(), strict=True))
-        with _measured(row, "decoding"):
+        with measured(row, "decoding"):
             size = encoder.latents.shape(request.frames, request.height, request.width)
             sampler.decode(torch.randn(size, device=device), request)
         row["decoding"]["tiles"] = encoder.vae.use_tiling

@@ -41,14 +41,14 @@ _MOST_ERROR = 0.05
 _SETTLING_STEPS = 5
 
 
-def _batch(grid: Grid, shape: Shape, device: torch.device) -> list[Batch]:
+def random_batch(grid: Grid, text_tokens: int, text_dim: int, device: torch.device) -> list[Batch]:
     clean, noise = torch.randn(2, 1, 16, grid[0], 2 * grid[1], 2 * grid[2], device=device)
-    text = torch.randn(1, shape.text_tokens, shape.text_dim, device=device)
+    text = torch.randn(1, text_tokens, text_dim, device=device)
     return [Batch(Example(clean, noise, torch.full((1,), 0.7, device=device), text))]
 
 
 def _gradients(model: Any, batch: list[Batch]) -> dict[str, Tensor]:
-    """Those of the self-attention weights, where a wrong kernel shows most, and all the others."""
+    """The self-attention weights' gradients, where a wrong kernel shows most, and the rest."""
     loss_and_gradients(model, batch)
     parts: dict[str, list[Tensor]] = {"self-attention": [], "other": []}
     own = {weight for attn in self_attentions(model, WAN).values() for weight in attn.parameters()}
@@ -96,7 +96,7 @@ def run_step(grid: Grid, keep: float, shape: Shape, device: torch.device) -> dic
             ffn_dim=shape.ffn_dim,
             text_dim=shape.text_dim,
         )
-    batch = _batch(grid, shape, device)
+    batch = random_batch(grid, shape.text_tokens, shape.text_dim, device)
     with fastest_dense():
         dense = _gradients(model, batch)
     if device.type == "cuda":

@@ -8,79 +8,104 @@ from foveate.cli import bench_operator, bench_parts, bench_videos, options
 
 
 def _videos(help: str, *names: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="With a PIPELINE")
+    return Option(*names, help=help, rich_help_panel="Whole videos, with a PIPELINE")
+
+
+def _operator(help: str, **keywords: Any) -> Any:
+    return Option(help=help, rich_help_panel="The operator, without a PIPELINE", **keywords)
+
+
+def _instead(name: str, help: str) -> Any:
+    return Option(name, help=help, rich_help_panel="Other benchmarks; choose one")
 
 
 @options.grouped(video=options.VIDEO)
 def bench(
     pipeline: Annotated[
         str | None,
-        Argument(help="Compare whole videos: a run, a folder, a hub id, or FILE.py:FUNCTION."),
+        Argument(
+            help="The model whose videos are compared: a run, a diffusers folder, a hub id, or "
+            "FILE.py:FUNCTION."
+        ),
     ] = None,
-    prompt: Annotated[list[str] | None, _videos("May be repeated.")] = None,
+    prompt: Annotated[list[str] | None, _videos("A prompt. May be repeated.")] = None,
     prompts: Annotated[Path | None, _videos("A file with a prompt on each line.")] = None,
     only: Annotated[
-        list[str] | None, _videos("The methods to run, such as 'SeaCache *'; may be repeated.")
+        list[str] | None,
+        _videos("Run only the methods that match, such as 'SeaCache *'. May be repeated."),
     ] = None,
-    calibration: Annotated[Path | None, _videos("Also run Foveate with this file.")] = None,
+    calibration: Annotated[
+        Path | None, _videos("Also run Foveate with this file from `foveate calibrate`.")
+    ] = None,
     cluster: Annotated[
-        Path | None, _videos("Under torchrun: count the bytes between this file's nodes instead.")
+        Path | None,
+        _videos("Under torchrun, count the bytes that are sent between this cluster file's nodes."),
     ] = None,
     compile: Annotated[
-        bool | None, _videos("The blocks; by default on a GPU.", "--compile/--no-compile")
+        bool | None,
+        _videos("Compile the blocks, which is the default on a GPU.", "--compile/--no-compile"),
     ] = None,
     widen: Annotated[
         bool, _videos("Widen a small Wan to Wan 1.3B's width, keeping its output.", "--widen")
     ] = False,
     comfyui: Annotated[
         Path | None,
-        Option(help="ComfyUI's folder: measure the node there, with PIPELINE or --fit."),
+        Option(help="Measure the node in the ComfyUI in this folder. Needs a PIPELINE or --fit."),
     ] = None,
     balance: Annotated[
-        bool, Option("--balance", help="Time each of 8 ranks' share of skewed heads instead.")
+        bool, _instead("--balance", "Time how evenly 8 ranks share heads of uneven sparsity.")
     ] = False,
     fit: Annotated[
-        bool,
-        Option("--fit", help="Run models of published shapes in smaller GPUs' memory instead."),
+        bool, _instead("--fit", "Generate with models of published shapes, under memory caps.")
     ] = False,
-    decode: Annotated[
-        bool, Option("--decode", help="Time the decoders of published VAEs instead.")
+    train: Annotated[
+        bool, _instead("--train", "Time training steps of large models, and their peak memory.")
     ] = False,
+    decode: Annotated[bool, _instead("--decode", "Time the decoders of published VAEs.")] = False,
     request: Annotated[
-        bool, Option("--request", help="Time Wan from the prompt to the frames instead.")
+        bool, _instead("--request", "Time whole Wan requests, from the prompt to the frames.")
     ] = False,
     consumer: Annotated[
         bool,
-        Option(
+        _instead(
             "--consumer",
-            help="Instead, time attention within the limits of a consumer GPU. "
-            "With a PIPELINE, the inputs are that model's q, k and v.",
+            "Time attention within the limits of a consumer GPU. With a PIPELINE, the inputs are "
+            "that model's q, k and v.",
         ),
     ] = False,
     grid: Annotated[
-        list[str] | None, Option(help="TxHxW in tokens; may be repeated. 21x45x80 on a GPU.")
+        list[str] | None,
+        _operator(
+            "The video's size in tokens, as TxHxW. May be repeated. On a GPU it is 21x45x80."
+        ),
     ] = None,
-    keep: Annotated[list[float] | None, Option(help="May be repeated. 0.1 by default.")] = None,
-    heads: Annotated[int | None, Option(min=1, help="12 on a GPU.")] = None,
-    head_dim: Annotated[int, Option(min=1, help="Head size of random inputs.")] = 128,
+    keep: Annotated[
+        list[float] | None, _operator("The keep ratio, 0.1 by default. May be repeated.")
+    ] = None,
+    heads: Annotated[
+        int | None, _operator("The number of heads. On a GPU the default is 12.", min=1)
+    ] = None,
+    head_dim: Annotated[int, _operator("The head size of random inputs.", min=1)] = 128,
     sweep: Annotated[
-        bool, Option("--sweep", help="The full set of lengths, shares and head sizes instead.")
+        bool, _instead("--sweep", "Time the operator at many lengths, keep ratios and head sizes.")
     ] = False,
     model: Annotated[
-        str | None, Option(help="Also take q, k and v from this run, folder or hub id.")
+        str | None, _operator("Also use the q, k and v of this run, diffusers folder or hub id.")
     ] = None,
-    peers: Annotated[bool, Option(help="Time FlashAttention-2, FlexAttention and VSA.")] = True,
-    step: Annotated[bool, Option(help="Time a training step at the first grid.")] = True,
-    out: Annotated[Path, Option(help="Where the results are stored.")] = Path("bench.json"),
-    show: Annotated[Path | None, Option(help="Show these stored results, and run nothing.")] = None,
-    plot: Annotated[Path | None, Option(help="Draw the results in this .png or .svg.")] = None,
+    peers: Annotated[bool, _operator("Also time FlashAttention-2, FlexAttention and VSA.")] = True,
+    step: Annotated[bool, _operator("Also time a training step, at the first grid.")] = True,
+    out: Annotated[Path, Option(help="The file for the results.")] = Path("bench.json"),
+    show: Annotated[
+        Path | None, Option(help="Print the results in this file, and run nothing.")
+    ] = None,
+    plot: Annotated[Path | None, Option(help="Draw the results in this .png or .svg file.")] = None,
     *,
     video: options.Flags,
 ) -> None:
-    """Time whole videos beside other caches; with no PIPELINE, the operator and a training step."""
+    """Measure Foveate beside other tools: on whole videos, or on the attention operator alone."""
     grids: list[Any] = [options.numbers("--grid", text, "21x45x80") for text in grid or []]
     if sweep and (grid or keep or heads or head_dim != 128):
-        raise ValueError("--sweep chooses the grids, shares and heads itself")
+        raise ValueError("--sweep chooses the grids, keep ratios and heads itself")
     if pipeline is None and (prompt or prompts or only or calibration or cluster or video or widen):
         raise ValueError("these options are for whole videos; give a PIPELINE")
     from foveate.bench import plots, suite
@@ -90,13 +115,15 @@ def bench(
 
     if comfyui and (not (fit or pipeline) or calibration or cluster or compile or widen):
         raise ValueError("--comfyui takes --fit, or a PIPELINE with --steps and --only")
-    if sum([fit, balance, decode, request, consumer, sweep]) > 1:
+    if sum([fit, train, balance, decode, request, consumer, sweep]) > 1:
         raise ValueError(
-            "give one of --fit, --balance, --decode, --request, --consumer and --sweep"
+            "give one of --fit, --train, --balance, --decode, --request, --consumer and --sweep"
         )
     texts = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
     if decode or request:
         return bench_parts.decode() if decode else bench_parts.requests()
+    if train:
+        return bench_parts.large_training()
     if consumer:
         return bench_parts.consumer(pipeline, texts, video, widen)
     if fit:

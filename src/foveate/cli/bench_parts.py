@@ -1,5 +1,6 @@
 """The modes of `foveate bench` that print a table and store nothing."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,28 @@ def fit() -> None:
             [[stage, f"{found['peak_gib']:.1f}", seconds] for stage, found, seconds in cells],
         )
         print(f"Cache: {ours['cache']}")
+
+
+def large_training() -> None:
+    gpu = _gpu_name("--train", ", with 141 GB for all blocks of the 2.7B model")
+    from foveate.bench import large_training as job
+
+    for case in map(job.with_blocks_that_fit, job.CASES):
+        dense, *_ = rows = list(job.measure(case))
+        learns = f"a LoRA in {case.cap_gib} GiB" if case.cap_gib else "all weights"
+        print_table(
+            f"{case.shape.blocks} blocks of {case.shape.name}{' in FP8' * case.fp8} at "
+            f"{math.prod(case.grid):,} tokens, training {learns} on {gpu}",
+            ("step", "speed", "seconds", "peak GiB", "projected seconds", "projected GiB"),
+            [
+                [
+                    row.name,
+                    f"{dense.seconds / row.seconds:.2f}×",
+                    *("-" if figure is None else f"{figure:.1f}" for figure in row[1:]),
+                ]
+                for row in rows
+            ],
+        )
 
 
 def decode() -> None:

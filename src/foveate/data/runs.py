@@ -38,7 +38,7 @@ _FORMAT = "foveate-run", 1
 
 
 class Short(Section):
-    """The first steps take short windows, with dense attention: they teach scenes cheaply."""
+    """Optional first steps on short windows with dense attention, which learn scenes cheaply."""
 
     steps: Whole = 0
     frames: Frames = 1
@@ -52,7 +52,7 @@ class Lora(Section):
 
 
 class Sampling(Section):
-    """How the model is meant to be sampled. What is None is its own, or its pipeline's."""
+    """How the model is meant to be sampled. A field that is None has the model's default."""
 
     frames: Frames | None = None
     height: Count | None = None
@@ -119,8 +119,13 @@ class Settings(Section):
     sampling: Sampling = Sampling()
     log: Log = Log()
 
+    @property
+    def moves_weights(self) -> bool:
+        """Whether frozen layers are cast, or copied to the GPU, each time that they run."""
+        return self.fp8 or self.offload == "all"
+
     def replica(self) -> tuple[int, int]:
-        """This rank's place among those that train on different windows, and their count."""
+        """This rank's data-parallel index, and the number of data-parallel replicas."""
         return ranks.rank() // self.context, ranks.count() // self.context
 
 
@@ -184,7 +189,7 @@ class Model(NamedTuple):
 
 
 def identity_of(model: str, subfolder: str) -> str | None:
-    """Tells a transformer's weights from others. None for a hub id."""
+    """A digest that tells a transformer's weights from others. It is None for a hub id."""
     return parts.identity(Path(model, subfolder).glob("*.safetensors"))
 
 

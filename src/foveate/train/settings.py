@@ -156,7 +156,7 @@ def _for_distilling(pipeline: str | None, is_whole: bool, defaults: Given, given
 
 
 def settings_for_pipeline(name: str, given: Given) -> Settings:
-    """Those for distilling a LoRA in a pipeline that is loaded already."""
+    """The settings for distilling a LoRA in a pipeline that is loaded already."""
     defaults = _WITHOUT_SPEC | {"model": name, "tune": "lora", "distil": True, "steps": 1000}
     defaults |= {"learning_rate": 0.0, "attention": _SPARSE}
     settings = Settings.parse(merged(_for_distilling(None, True, defaults, given), given))
@@ -219,10 +219,9 @@ def _check(job: Job) -> None:
 
 
 def _check_memory(settings: Settings) -> None:
-    moves_weights = settings.fp8 or settings.offload == "all"
-    if moves_weights and settings.tune == "full":
+    if settings.moves_weights and settings.tune == "full":
         raise ValueError("--fp8 and --offload all are for frozen weights; add --tune lora")
-    if moves_weights and settings.compile:
+    if settings.moves_weights and settings.compile:
         raise ValueError("with --fp8 or --offload all the blocks cannot compile; set compile=false")
     if (settings.fp8 or settings.offload != "none") and not settings.checkpointing:
         raise ValueError("--fp8 and --offload save memory only with checkpointing=true")
@@ -299,6 +298,6 @@ def resumed_job(run: Path, given: Given) -> Job:
 
 
 def base_digest(job: Job) -> str | None:
-    """As in `Recipe`."""
+    """The digest that `Recipe.base_digest` holds."""
     needed = job.base is not None and (job.settings.tune != "full" or job.settings.distil)
     return runs.identity_of(*job.start()) if needed else None

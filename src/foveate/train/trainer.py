@@ -43,7 +43,7 @@ def train(
     with ranks.launched(job.settings.timeout):
         device = best_device()
         resolve(BACKENDS[job.settings.attention.backend], device, compute_dtype(device), 128)
-        if ranks.joined() and (job.settings.fp8 or job.settings.offload == "all"):
+        if ranks.joined() and job.settings.moves_weights:
             raise ValueError(
                 "under torchrun the weights are sharded over the GPUs, and cannot be stored in FP8 "
                 "or on the host; leave out --fp8 and --offload all"

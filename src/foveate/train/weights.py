@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from foveate import ranks
 from foveate.data import runs
 from foveate.data.cache import load
-from foveate.devices import compute_dtype
+from foveate.devices import best_device, compute_dtype
+from foveate.integrations.models import KnownModel
 from foveate.pipelines import weights as files
 from foveate.pipelines.memory import store_in_fp8
 from foveate.pipelines.sources import mapped_model
@@ -25,13 +26,22 @@ from foveate.train.presets import PRESETS
 from foveate.train.settings import Job
 
 
+class Running(NamedTuple):
+    """The settings of these names, which say how a model's steps are run."""
+
+    checkpointing: bool = True
+    compile: bool = False
+    fp8: bool = False
+    offload: str = "none"
+
+
 def build(job: Job, corpus: Corpus, device: torch.device, frozen: bool = False) -> Any:
     """The model as the job begins with it. In a `frozen` one nothing learns.
 
     Under torchrun each block is sharded as it is read, so no rank ever holds the whole model.
     """
     settings, dtype, known = job.settings, compute_dtype(device), job.known_model()
-    moves_weights = settings.fp8 or settings.offload == "all"
+    running = Running(**settings.model_dump(include={*Running._fields}))
     mesh = None
     if ranks.joined() and settings.tune != "predictors":
         mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device.type)
@@ -40,7 +50,7 @@ def build(job: Job, corpus: Corpus, device: torch.device, frozen: bool = False) 
 
     def place(block: nn.Module) -> nn.Module:
         if mesh is None:
-            return block if moves_weights else block.to(device)
+            return block if settings.moves_weights else block.to(device)
         fully_shard(block, mesh=mesh, mp_policy=policy)
         return block
 
@@ -62,25 +72,31 @@ def build(job: Job, corpus: Corpus, device: torch.device, frozen: bool = False) 
             for block in known.blocks(model).values():
                 place(_cast(block, exact, dtype))
             _cast(model, exact, dtype)
-    if settings.fp8:
-        store_in_fp8(model, dtype)
     if mesh is not None:
         fully_shard(model, mesh=mesh, reshard_after_forward=True)
-    elif settings.offload == "all":
-        memory.to_device_streamed(model, known.blocks(model).values(), device)
-    else:
+    return made_ready(model, known, running, None if mesh is not None else device)
+
+
+def made_ready(model: Any, known: KnownModel, running: Running, device: torch.device | None) -> Any:
+    """The model, set up for its training steps. `device` is None if it is sharded."""
+    blocks = known.blocks(model).values()
+    if running.fp8:
+        store_in_fp8(model, compute_dtype(best_device()))
+    if device is not None and running.offload == "all":
+        memory.to_device_streamed(model, blocks, device)
+    elif device is not None:
         model.to(device)
-    if settings.fp8 or settings.offload != "none":
-        memory.recompute_blocks(model, inputs_on_host=settings.offload != "none")
-    elif settings.checkpointing:
+    if running.fp8 or running.offload != "none":
+        memory.recompute_blocks(model, inputs_on_host=running.offload != "none")
+    elif running.checkpointing:
         model.enable_gradient_checkpointing()
-    if settings.compile and device.type == "cuda":
-        files.compile_blocks(known.blocks(model).values())
+    if running.compile and best_device().type == "cuda":
+        files.compile_blocks(blocks)
     return model.train()
 
 
 def _cast(module: nn.Module, exact: Collection[str], dtype: torch.dtype) -> nn.Module:
-    """To `dtype`. Weights that learn, or that lie in a module named in `exact`, are float32."""
+    """Cast to `dtype`. Trainable weights, and those of modules named in `exact`, are float32."""
     for name, weight in module.named_parameters():
         in_full = weight.requires_grad or any(part in exact for part in name.split("."))
         if weight.dtype != (wanted := torch.float32 if in_full else dtype):
