@@ -59,12 +59,12 @@ def _capturing(device: torch.device) -> bool:
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
-    """`x.to(device)`, without the wait for a GPU's earlier work."""
+    """`x.to(device)`, without waiting for the GPU's earlier work."""
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
 def download(x: Tensor) -> Callable[[], Tensor]:
-    """Start to copy `x` to the host. The result gives it, and waits for no later work of a GPU."""
+    """Start to copy `x` to the CPU, and return a function that waits for that copy alone."""
     if not x.is_cuda:
         return lambda: x
     copy, done = x.to("cpu", non_blocking=True), torch.cuda.Event()

@@ -34,7 +34,7 @@ def say(text: str) -> None:
 
 
 def some_of(lines: Sequence[str], most: int = 20) -> list[str]:
-    """The first few, and the count of the others."""
+    """The first few lines, and one that counts the others."""
     return [*lines[:most], *[f"and {len(lines) - most:,} more like these"] * (len(lines) > most)]
 
 

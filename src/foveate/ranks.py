@@ -75,7 +75,7 @@ def total(x: Tensor) -> Tensor:
 
 
 def tally(*numbers: float) -> list[float]:
-    """The sums of every rank's `numbers`. Where the host can carry them, no GPU is waited for."""
+    """The sums of every rank's `numbers`. It avoids waiting for a GPU where it can."""
     if count() == 1:
         return list(numbers)
     carried = _carried(torch.tensor(numbers, dtype=torch.float64, device="cpu"), on_host=True)

@@ -127,7 +127,7 @@ def test_what_cannot_be_done_is_said(pipe, monkeypatch, tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             foveate.calibrate(pipe, requests, target, decode=decode)
-    with pytest.raises(ValueError, match="out of reach: two exact runs"):
+    with pytest.raises(ValueError, match="out of reach: even two runs"):
         foveate.calibrate(pipe, [request(0, 2)] * 2, 99, decode=lambda x: decode(1e5 * x % 4))
     monkeypatch.setattr("foveate.policy.costs.SHORTEST", 4096)
     with pytest.raises(

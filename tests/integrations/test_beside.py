@@ -168,7 +168,7 @@ def test_a_refusal_leaves_nothing_patched():
     assert before == (vars(pipe.transformer), pipe.transformer.attn_processors)
     assert diffusers.DiffusionPipeline.progress_bar is stock
     pipe.transformer = pipe.transformer_2 = None
-    with pytest.raises(TypeError, match="WanPipeline is no pipeline with a video transformer"):
+    with pytest.raises(TypeError, match="WanPipeline is not a pipeline with a video transformer"):
         foveate.apply(pipe)
 
 

@@ -101,7 +101,7 @@ def test_apply_decodes_fast_only_if_asked_and_until_it_is_removed():
         assert decodes_with_diffusers()
     with foveate.apply(pipe, fast_decode=True):
         assert not decodes_with_diffusers()
-        with pytest.warns(UserWarning, match="needs gradients"):
+        with pytest.warns(UserWarning, match="gradients are enabled"):
             assert pipe.vae.decode(torch.randn(1, 16, 1, 2, 2, requires_grad=True))[0].requires_grad
     assert decodes_with_diffusers()
     with pytest.raises(ValueError, match="needs a pipeline with its VAE"):

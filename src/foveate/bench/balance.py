@@ -78,7 +78,10 @@ def times(job: Job, shares: tuple[float, ...], split: Split, owned: Owned) -> li
 
 
 def imbalances(heads: int, tokens: int, draws: int = 3) -> Iterator[tuple[float, float]]:
-    """For each draw, how far the slowest rank is over the mean: as planned, and by index."""
+    """For each random draw, how much slower the slowest rank is than the mean rank.
+
+    Each pair has the figure for the planner's assignment of heads, and for one by index.
+    """
     shards = shard_sizes(tokens, RANKS, GROUP)
     job = Job(Cluster(), (0,) * RANKS, shards, 1, HEAD_DIM, 2, backward=True)
     for seed in range(draws):

@@ -65,7 +65,7 @@ def _forward_passes(
 
 
 def _trainable(inputs: Inputs, grid: Grid, exact: Tensor) -> Iterator[Row]:
-    """Their gradients are checked before they are timed."""
+    """Rows for the kernels with a backward pass, whose gradients are checked before timing."""
     case = operator.checked_case(inputs, grid)
     found = [("FlashAttention-2", 1.0, contenders.dense(case, SDPBackend.FLASH_ATTENTION))]
     for keep in (_SLOPE_FROM, _SLOPE_TO):
@@ -107,7 +107,10 @@ def machine_code(q: Tensor) -> Iterator[tuple[str, str]]:
 
 
 def _time_at(rows: Sequence[Row], name: str, error: float) -> float | None:
-    """Between the two nearest settings. None if all of them err more, or all less."""
+    """The time at an error, interpolated between the two nearest settings.
+
+    It is None if all settings have a larger error, or all a smaller one.
+    """
     points = sorted((math.log(x.error), math.log(x.forward_ms)) for x in rows if x.name == name)
     if not points or not points[0][0] <= math.log(error) <= points[-1][0]:
         return None
@@ -116,13 +119,13 @@ def _time_at(rows: Sequence[Row], name: str, error: float) -> float | None:
 
 
 def speed_over_sol(rows: Sequence[Row]) -> float | None:
-    """Where both err by `COMPARED_ERROR`."""
+    """Foveate's speed relative to Sol's, where both have the error `COMPARED_ERROR`."""
     ours, theirs = (_time_at(rows, name, COMPARED_ERROR) for name in (OURS, SOL))
     return theirs / ours if ours and theirs else None
 
 
 def time_for_a_key(rows: Sequence[Row]) -> float | None:
-    """Over that of comfy-kitchen's dense INT8 kernel."""
+    """Foveate's time per key, relative to that of comfy-kitchen's dense INT8 kernel."""
     times = {(row.name, row.setting): row.forward_ms for row in rows}
     slope = (times[OURS, _SLOPE_TO] - times[OURS, _SLOPE_FROM]) / (_SLOPE_TO - _SLOPE_FROM)
     return slope / times[DENSE_INT8, 1.0] if (DENSE_INT8, 1.0) in times else None

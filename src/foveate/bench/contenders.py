@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class Contender:
-    """One way to attend.
+    """One attention implementation in the operator benchmark.
 
     Attributes:
         inputs: q, k and v, `[batch, tokens, heads, head_dim]`, arranged as it likes them.
@@ -60,7 +60,7 @@ class Contender:
 
 
 def masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """Attention of one head, `[1, tokens, 1, head_dim]`, written out."""
+    """Attention of one head, `[1, tokens, 1, head_dim]`, in plain PyTorch operations."""
     logits = q[0, :, 0] @ k[0, :, 0].T * q.shape[-1] ** -0.5
     if mask is not None:
         logits = logits.masked_fill(~mask, -torch.inf)

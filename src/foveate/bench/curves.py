@@ -23,7 +23,7 @@ _CLEAR_OF_FLOOR = 1.5
 
 
 class Point(NamedTuple):
-    """A method at one setting, as means over the prompts. What no row has is None.
+    """A method at one setting, averaged over the prompts. A figure that no row has is None.
 
     Where the rows count bytes, `speed` is how many times fewer they are than dense attention's.
     """
@@ -66,7 +66,7 @@ def points(rows: Sequence[dict[str, Any]]) -> list[Point]:
 
 
 def frontier(found: Sequence[Point], methods: Sequence[str]) -> list[tuple[float, float]]:
-    """The speeds and PSNRs of these methods' settings that no other beats on both, by speed."""
+    """The Pareto frontier of speed and PSNR among these methods' settings, sorted by speed."""
     pairs = sorted((p.speed, p.psnr) for p in found if p.method in methods and p.speed and p.psnr)
     return [pair for at, pair in enumerate(pairs) if all(pair[1] > x[1] for x in pairs[at + 1 :])]
 

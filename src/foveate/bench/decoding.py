@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 
 def _cast(vae: Any, dtype: torch.dtype, channels_last: bool = False) -> Decoder:
-    """As `from_pretrained` casts it, which leaves some of its modules in float32."""
+    """Cast a VAE as `from_pretrained` does, which leaves some of its modules in float32."""
     vae, exact = copy.deepcopy(vae), set(vae._keep_in_fp32_modules or ())
     for name, weight in vae.named_parameters():
         weight.data = weight.data.to(torch.float32 if exact & {*name.split(".")} else dtype)

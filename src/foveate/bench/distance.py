@@ -17,7 +17,7 @@ Features = Callable[[Tensor], Tensor]
 
 
 def frechet(a: Tensor, b: Tensor) -> float:
-    """Between the Gaussians that fit two sets of features `[samples, features]`."""
+    """The Fréchet distance between Gaussians fitted to two sets of `[samples, features]`."""
     if min(len(a), len(b)) < 2:
         raise ValueError("a Fréchet distance needs at least two samples on each side")
     a, b = a.double(), b.double()

@@ -27,7 +27,7 @@ _ALLOWED = {torch.float32: 2e-3, torch.bfloat16: 2e-2}  # a key at a threshold m
 
 
 def survey(head_dims: list[int]) -> Cluster:
-    """The cluster that this job runs on."""
+    """Measure the GPUs and the links of the cluster that this job runs on."""
     assert dist.group.WORLD is not None
     everyone = Transport.of(dist.group.WORLD)
     nodes, _ = agreement.surroundings(everyone, best_device())

@@ -26,7 +26,7 @@ def slowest_seconds(call: Callable[[], object], repeats: int = 5) -> float:
 
 
 def _shift(transport: Transport, circle: list[int], size: int) -> float:
-    """The seconds in which all ranks pass `size` bytes to the next in their circles."""
+    """The seconds that it takes for every rank to send `size` bytes to the next in its ring."""
     place = circle.index(transport.rank)
     sent, received = torch.zeros(2, size, dtype=torch.uint8, device=best_device())
     parcels = [(circle[(place + 1) % len(circle)], sent)], [(circle[place - 1], received)]

@@ -60,7 +60,7 @@ def transformers_of(pipeline: DiffusionPipeline) -> list[ModelMixin]:
 
 
 def foveate_with(name: str, setting: str, config: Config, rules: Rules | None = None) -> Method:
-    """On all ranks, if there are several."""
+    """A method that applies Foveate with these settings, over all ranks if there are several."""
     variant, group = Variant(rules or Rules()), ranks.everyone()
     return Method(name, setting, lambda pipeline: attach(pipeline, config, group, variant=variant))
 
@@ -146,7 +146,7 @@ def fewer_steps(share: float) -> Method:
 
 
 def all_methods() -> list[Method]:
-    """The peers' settings are their best on the prompts that Foveate was tuned on."""
+    """Every method. The peers have their best settings on the prompts used to tune Foveate."""
     sea = (0.25, 1, 2), (0.35, 5, 4), (0.45, 3, 5), (0.7, 2, 6)
     small = functools.partial(Config, cache_gib=1.0, offload_gib=0.0)
     choices = [field.name for field in dataclasses.fields(Rules)]

@@ -63,7 +63,7 @@ def _lineup(
 
 
 def _check(contender: Contender) -> tuple[Tensor, float | None]:
-    """The checked queries' output and the peak memory, once it and all gradients prove right."""
+    """Check a contender's output and gradients, and return that output and its peak memory."""
     leaves = [x.detach().requires_grad_(contender.trains) for x in contender.inputs]
     rows = contender.rows
     upstream = torch.zeros_like(leaves[0])
@@ -93,7 +93,7 @@ def _check(contender: Contender) -> tuple[Tensor, float | None]:
 
 
 def _passes(contender: Contender) -> dict[str, Callable[[], None]]:
-    """The backward pass is that of the latest forward one."""
+    """Functions for a forward pass, and for the backward pass of the latest forward one."""
     leaves = [x.detach().requires_grad_(contender.trains) for x in contender.inputs]
     latest, upstream = list[Tensor](), torch.randn_like(leaves[0])
 

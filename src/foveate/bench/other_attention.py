@@ -46,7 +46,7 @@ _ATTEND: ContextVar[Callable[[Tensor, Tensor, Tensor], Tensor]] = ContextVar("ot
 
 
 def second_exact_kernel(q: Tensor, k: Tensor, v: Tensor, _: Excluded) -> Tensor:
-    """Exact attention that rounds otherwise than `dense_attention` does on this device."""
+    """Another exact attention kernel, whose rounding differs from `dense_attention`'s here."""
     has_cudnn = q.is_cuda and q.dtype != torch.float32
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION if has_cudnn else SDPBackend.MATH):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))

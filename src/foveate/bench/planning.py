@@ -28,7 +28,10 @@ from foveate.policy.storage import Storage
 
 
 def step_milliseconds(layers: int = 60, heads: int = 40) -> float:
-    """The fourth of 50 steps with CFG, where every layer may anchor and the horizon is longest."""
+    """The time to plan the fourth of 50 steps with CFG.
+
+    That is the slowest case, since every layer may anchor and the plan looks furthest ahead.
+    """
     sigmas = tuple(5 * t / (1 + 4 * t) for t in np.linspace(1, 0, 50, endpoint=False).tolist())
     shape = CallShape(layers, heads, 128, 350e6, 1, 75_600, 0, 2)
     estimate = costs.estimate(shape, Device(HOPPER, 5.7e14, 80 * 2**30))

@@ -24,7 +24,7 @@ _RANKS_PER_NODE = 8
 
 
 class Shape(NamedTuple):
-    """A model. `shares` has each block's heads' shares of keys, if training measured them.
+    """A model's dimensions. `shares` has each block's keep ratios, if training measured them.
 
     Attributes:
         cross: its blocks have cross-attention. Otherwise `text` tokens join the self-attention.
@@ -119,12 +119,15 @@ class Setup(NamedTuple):
         return Job(self.cluster, nodes, shards, 1, *sizes, 1 + self.trains, self.trains)
 
     def other_seconds(self, job: Job) -> float:
-        """Of a pass, outside self-attention."""
+        """The time that one pass spends outside self-attention."""
         flops = 2 * self.shape.weights_per_token * (job.shards[0] + job.text)
         return (job.forwards + 2 * job.backward) * flops / (1e12 * self.cluster.card.matmul_tflops)
 
     def step_seconds(self, job: Job, attention: float) -> float:
-        """A guided denoising step, or a training step whose sharded weights travel meanwhile."""
+        """The time of a denoising step with CFG, or of a training step.
+
+        In training, FSDP's transfers of weights overlap with the computation.
+        """
         one_pass = attention + self.other_seconds(job)
         if not self.trains:
             return 2 * one_pass
@@ -133,7 +136,10 @@ class Setup(NamedTuple):
         return max(one_pass, moved / (1e9 * speed))
 
     def other_memory(self, job: Job) -> float:
-        """Weights and, in training, their optimiser and each block's input; one block's work."""
+        """The bytes outside attention: the weights and one block's activations.
+
+        Training adds the optimiser's state, and the input that is saved for each block.
+        """
         shape, tokens = self.shape, job.shards[0] + job.text
         working = 2 * tokens * (8 * shape.width + 2 * shape.ffn_dim)
         if not self.trains:
@@ -164,7 +170,7 @@ def _row(setup: Setup, name: str, blocks: list[Block], splits: tuple[Split, ...]
 
 
 def project(setup: Setup, keep: float | None, cap: float | None) -> dict[str, Any]:
-    """Foveate's plan beside the dense ones. With no `keep`, a run's measured shares are used."""
+    """Foveate's plan beside the dense ones. With no `keep`, a run's own keep ratios are used."""
     shape, ranks = setup.shape, setup.ranks
     shares = (None if keep else shape.shares) or [(keep or 0.1,) * shape.heads] * shape.blocks
     dense, auto = [Block(shape.heads)] * shape.blocks, all_splits(ranks)

@@ -37,7 +37,7 @@ _REQUEST = {"prompt": "A dog runs on a beach.", "guidance_scale": 1.0, "max_sequ
 
 
 class Seconds(NamedTuple):
-    """`denoising` includes the prompt, and `decoding` the frames' way to the host."""
+    """`denoising` includes encoding the prompt, and `decoding` copying frames to the CPU."""
 
     denoising: float
     decoding: float

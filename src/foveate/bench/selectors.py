@@ -23,7 +23,7 @@ from foveate.train.step import Batch, loss_of
 
 
 def selections(q: Tensor, k: Tensor, grid: Grid, keep: float) -> dict[str, Callable[[], Tensor]]:
-    """A call of each selector, projections included, that has run once."""
+    """For each selector, a warmed-up function that runs it with its projections."""
     weights = predictor.fitted(predictor.moments(q, k, 0), min(Config().rank, q.shape[-1]))
     layout, shares = layout_of(grid, q.device), q.new_full((1, 1), keep, dtype=torch.float32)
     calls: dict[str, Callable[[], Tensor]] = {}

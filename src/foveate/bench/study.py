@@ -40,7 +40,7 @@ NAMES = (_BASE, "scratch-foveate", *(f"{arm}-{seed}" for arm in _ATTENTION for s
 
 
 class Scale(NamedTuple):
-    """Steps from scratch and from the dense model, sigmas, and steps of sampling."""
+    """The size of a study: its training steps, validation sigmas and sampling steps."""
 
     scratch_steps: int | None = None
     steps: int = 500
@@ -118,7 +118,7 @@ def _distances(clips: Path, out: Path, results: dict[str, Any], features: Featur
 def study(
     clips: Path, out: Path, scale: Scale, only: list[str], features: str | None
 ) -> dict[str, Any]:
-    """Make the runs that `out` lacks, of all or of `only`, and sum up those that it then has."""
+    """Train the runs that `out` lacks, or those named in `only`, and summarise all results."""
     if unknown := sorted(set(only) - set(NAMES)):
         raise ValueError(f"unknown run {unknown[0]!r}; the runs are {', '.join(NAMES)}")
     read_manifest(clips)

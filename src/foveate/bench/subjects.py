@@ -37,7 +37,7 @@ def call_function(
 ) -> tuple[Any, dict[str, dict[str, Any]], Decode]:
     """The pipeline, the requests by name and the decoder that a function gives."""
     if not _is_function(name):
-        raise ValueError(f"{name} is no function; give one as FILE.py:NAME or MODULE:NAME")
+        raise ValueError(f"{name} is not a function; give one as FILE.py:NAME or MODULE:NAME")
     if prompts or set(video) - {"steps"}:
         raise ValueError(f"{name} gives its own requests; only --steps can change them")
     source, _, function = name.rpartition(":")

@@ -35,7 +35,7 @@ class Job(NamedTuple):
 
 
 def sweep(trained: bool) -> list[Job]:
-    """Lengths from 16k to 520k tokens, shares from 0.02 to 0.3, and both common head sizes."""
+    """Lengths from 16k to 520k tokens, keep ratios from 0.02 to 0.3, and two head sizes."""
     jobs = [
         Job(WAN_720P, (0.1, 0.02, 0.05, 0.3)),
         Job(WAN_720P, head_dim=64),
@@ -129,7 +129,7 @@ def _case(job: Job, peers: bool, inputs: Inputs) -> dict[str, Any]:
 
 
 def _profile(job: Job, case: dict[str, Any], inputs: Inputs) -> None:
-    """Add the GPU's own times to a `case`. They leave out what it waits for the host."""
+    """Add the GPU's own times to a `case`. They leave out any wait for kernel launches."""
     from foveate.bench.selectors import selections
 
     add_stages(case["rows"], inputs, job.grid)

@@ -57,7 +57,7 @@ def all_methods(cluster: Path) -> list[Method]:
 
 @contextmanager
 def _everyones_threads() -> Iterator[None]:
-    """For a rank that works while the others wait."""
+    """Give one rank the CPU threads of all, while the others wait for it."""
     before = torch.get_num_threads()
     torch.set_num_threads(min(before * ranks.count(), os.cpu_count() or 1))
     try:

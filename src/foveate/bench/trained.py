@@ -63,7 +63,10 @@ def inputs_of(subject: Subject, heads: int) -> tuple[Inputs, Grid]:
 def _taken(
     pipeline: object, sample: Callable[[], object], heads: int, blocks: int, each: int, skipped: int
 ) -> tuple[Inputs, Grid]:
-    """From the pass after `skipped` attention calls, in a model of `blocks` with `each` heads."""
+    """The q, k and v of the pass that follows `skipped` attention calls.
+
+    The model has so many `blocks`, with `each` heads in each.
+    """
     wanted = [(number * blocks // heads, number % each) for number in range(heads)]
     taken: list[list[Tensor]] = []
     calls, grids = itertools.count(), list[Grid]()

@@ -20,7 +20,7 @@ class Form(NamedTuple):
 
 
 class Stored:
-    """A tensor that nobody else changes, in fewer bits and on the host if its form says so."""
+    """A private copy of a tensor, which its `Form` may quantise or keep in host memory."""
 
     def __init__(self, x: Tensor, form: Form) -> None:
         self.dtype = x.dtype
@@ -39,7 +39,7 @@ class Stored:
             stash.prefetch()
 
     def get(self) -> Tensor:
-        """It may be the cache's own memory, so it must not be changed."""
+        """The tensor on its device. It may be the cache's own memory, so do not write to it."""
         values, *scale = (stash.lend() for stash in self._stashes)
         if not scale:
             return values.to(self.dtype)
@@ -77,7 +77,7 @@ class Anchor(NamedTuple):
 
 @dataclass
 class Entry:
-    """For one layer and guidance branch. `far` has a state for each band of far groups."""
+    """The cache of one layer and CFG branch. `far` has a state for each band of far groups."""
 
     form: Form
     anchor: Anchor | None = None

@@ -20,7 +20,7 @@ class Output(NamedTuple):
 
     @classmethod
     def of(cls, returned: object) -> "Output | None":
-        """None unless it holds tensors of floats alone."""
+        """Unpack what a model returned. The result is None unless that is only float tensors."""
         leaves, packing = tree_flatten(returned)
         tensors = [x for x in leaves if x is not None]
         if not (tensors and all(isinstance(x, Tensor) and x.is_floating_point() for x in tensors)):
@@ -37,7 +37,7 @@ class Output(NamedTuple):
 
 
 def blended(outputs: Sequence[Output], weights: Sequence[float]) -> Output:
-    """Their weighted sum, which is rounded once."""
+    """The weighted sum of some outputs, which is rounded only once."""
     sums = []
     for first, *others in zip(*(output.tensors for output in outputs), strict=True):
         total = first.to(torch.promote_types(first.dtype, torch.float32)) * weights[0]

@@ -15,7 +15,10 @@ def _copier(device: torch.device) -> torch.cuda.Stream:
 
 
 class Stash:
-    """`earlier` is the stash that the backward pass will need next, which is fetched ahead."""
+    """Holds a layer's selection until its backward pass.
+
+    `earlier` is the stash that the backward pass needs next, and is prefetched.
+    """
 
     def __init__(self, offload: bool, earlier: "Stash | None") -> None:
         self.offload, self.earlier = offload, earlier
@@ -59,7 +62,7 @@ class Stash:
         return self._held
 
     def lend(self) -> Tensor:
-        """`get`, after which the device's copy of an offloaded tensor is the caller's alone."""
+        """Like `get`, but the stash keeps no reference to an offloaded tensor's copy on the GPU."""
         held = self.get()
         assert held is not None
         if self._away is not None:

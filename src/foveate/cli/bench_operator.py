@@ -9,7 +9,7 @@ _COLUMNS = {
     "error": ("error", "{:.3f}"),
     "forward_ms": ("fwd ms", "{:.2f}"),
     "backward_ms": ("bwd ms", "{:.2f}"),
-    "host_ms": ("host ms", "{:.2f}"),
+    "host_ms": ("CPU ms", "{:.2f}"),
     "forward_tflops": ("fwd TF/s", "{:.0f}"),
     "backward_tflops": ("bwd TF/s", "{:.0f}"),
     "forward_ratio": ("fwd", "{:.2f}×"),

@@ -25,7 +25,9 @@ def compare(
     from foveate.devices import best_device
 
     if (cluster is None) != (ranks.count() == 1) or (cluster and calibration):
-        raise ValueError("--cluster and several ranks go together, and without --calibration")
+        raise ValueError(
+            "--cluster needs torchrun, torchrun needs --cluster, and neither takes --calibration"
+        )
     compiles = best_device().type == "cuda" and not cluster if compiles is None else compiles
     about = {"pipeline": pipeline, "video": video, "compiled": compiles}
     about |= {"widened": True} if widens else {}

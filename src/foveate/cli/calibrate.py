@@ -14,13 +14,15 @@ def calibrate(
     target: Annotated[
         str,
         Option(
-            help="The PSNR to reach: decibels, careful, balanced or fast.",
+            help="The PSNR to reach against the dense video: a number of decibels, or careful, "
+            "balanced or fast.",
             parser=options.number_or_name,
             metavar="TEXT",
         ),
     ] = "balanced",
     prompt: Annotated[
-        list[str] | None, Option(help="Give it two or three times; the last is the check.")
+        list[str] | None,
+        Option(help="Give two or three prompts. The last is used only to check the result."),
     ] = None,
     out: Annotated[Path, Option(help="The file to write.")] = Path("calibration.safetensors"),
     seed: options.Seed = 0,
@@ -30,7 +32,7 @@ def calibrate(
     video: options.Flags,
     attention: options.Flags,
 ) -> None:
-    """Find the fastest plan that reaches a PSNR on this model, for the work of 8 dense videos."""
+    """Find the fastest settings that reach a PSNR. It takes about as long as 8 dense videos."""
     if out.suffix.lower() != ".safetensors" or out.is_dir():
         raise ValueError(f"--out must name a .safetensors file, not {out}")
     from foveate import ranks

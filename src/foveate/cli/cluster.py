@@ -10,19 +10,33 @@ from foveate.progress import is_speaker
 
 def cluster(
     out: Annotated[Path, Option(help="The cluster file to write.")] = Path("cluster.json"),
-    grid: Annotated[str | None, Option(help="TxHxW in tokens. 21x45x80 on a GPU.")] = None,
-    heads: Annotated[int, Option(min=1, help="Heads of the attention that is checked.")] = 12,
+    grid: Annotated[
+        str | None,
+        Option(
+            help="The size of the test video in tokens, as TxHxW. On a GPU the default is 21x45x80."
+        ),
+    ] = None,
+    heads: Annotated[int, Option(min=1, help="The number of heads in the test attention.")] = 12,
     head_dim: Annotated[
         list[int] | None,
-        Option(min=1, max=256, help="Head sizes to time; the first is checked. 128 by default."),
+        Option(
+            min=1,
+            max=256,
+            help="A head size whose kernels are timed, 128 by default. May be repeated. The "
+            "layouts are checked with the first.",
+        ),
     ] = None,
-    keep: Annotated[float, Option(help="Share of keys in the sparse checks.")] = 0.1,
+    keep: Annotated[float, Option(help="The keep ratio of the sparse checks.")] = 0.1,
     share_gpu: Annotated[
-        bool, Option("--share-gpu", help="Run all ranks on one GPU: a check of results only.")
+        bool,
+        Option(
+            "--share-gpu",
+            help="Run all ranks on one GPU. This checks the results, and its times mean nothing.",
+        ),
     ] = False,
     timeout: options.Timeout = None,
 ) -> None:
-    """Under torchrun: measure the links, and check and time every layout."""
+    """Under torchrun, measure a cluster's links, and check and time each parallel layout."""
     size: Any = grid and options.numbers("--grid", grid, "21x45x80")
     from foveate import ranks
     from foveate.bench import layouts, suite
@@ -32,11 +46,12 @@ def cluster(
 
     Config(keep=keep)
     if size and not all(size):
-        raise ValueError(f"--grid must have tokens, not {grid}")
+        raise ValueError(f"each side of --grid must be at least 1, and it is {grid}")
     with ranks.launched(timeout, share_gpu):
         if not ranks.joined():
             raise ValueError(
-                "start it on every node by torchrun, as `torchrun ... -m foveate cluster`"
+                "start this command with torchrun on every node, as `torchrun ... -m foveate "
+                "cluster`"
             )
         ranks.first(lambda: prepare_output(out))
         size = size or (suite.WAN_720P if best_device().type == "cuda" else (4, 16, 16))

@@ -12,12 +12,13 @@ from foveate.progress import is_speaker
 def compare(
     model: options.Model,
     prompt: Annotated[
-        list[str] | None, Option(help="May be repeated. For a run, six of its captions by default.")
+        list[str] | None,
+        Option(help="A prompt. May be repeated. For a run, the default is six of its captions."),
     ] = None,
     prompts: Annotated[
         Path | None, Option(help="A file with a prompt on each line, or VBench's JSON.")
     ] = None,
-    samples: Annotated[int, Option(min=1, help="Videos for each prompt.")] = 1,
+    samples: Annotated[int, Option(min=1, help="How many videos to make for each prompt.")] = 1,
     out: Annotated[Path, Option(help="The folder for the videos and figures.")] = Path("compare"),
     calibration: options.Calibration = None,
     seed: options.Seed = 0,
@@ -68,13 +69,12 @@ def print_comparison(results: dict[str, Any]) -> None:
     if mean["measured_error"] is not None:
         steps = "".join(block["schedule"] for report in reports for block in report["blocks"])
         print(
-            "Attention was exact at {:.0%} of the steps, sparse at {:.0%} and "
+            "Attention was dense at {:.0%} of the steps, sparse at {:.0%} and "
             "forecast at {:.0%}".format(*(steps.count(mark) / len(steps) for mark in "AF."))
         )
         print(
-            "Reuse erred by {measured_error:.3f}; {predicted_error:.3f} was predicted".format(
-                **mean
-            )
+            "The attention layers' mean error was {measured_error:.3f}, and "
+            "{predicted_error:.3f} had been predicted".format(**mean)
         )
     if results["ranks"] > 1:
         names = "bytes_sent", "bytes_between_nodes", "dense_bytes_between_nodes"

@@ -10,10 +10,14 @@ from foveate.cli.compare import print_comparison
 def demo(
     clips: Annotated[
         Path | None,
-        Argument(help="A folder of captioned clips. By default, drawn shapes."),
+        Argument(
+            help="A folder of captioned clips. Without one, clips of moving shapes are drawn."
+        ),
     ] = None,
-    out: Annotated[Path, Option(help="The folder to fill.")] = Path("demo"),
-    steps: Annotated[int | None, Option(min=1, help="Training steps.")] = None,
+    out: Annotated[Path, Option(help="The folder for the run, the videos and the report.")] = Path(
+        "demo"
+    ),
+    steps: Annotated[int | None, Option(min=1, help="The number of training steps.")] = None,
     keep: options.Keep = None,
     backend: options.Backend = None,
 ) -> None:

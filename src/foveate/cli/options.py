@@ -49,109 +49,170 @@ Clips = Annotated[Path, Argument(help="A folder of captioned clips, or its manif
 Start = Annotated[
     str | None,
     Option(
-        help="A run, a diffusers folder, a hub id, or a preset: tiny (the default on a CPU), small "
-        "(on a GPU), 0.8B, 2.7B or 30B."
+        help="The model to start from: a run, a diffusers folder or a hub id. To train from "
+        "scratch, name a preset: tiny (the default on a CPU), small (the default on a GPU), 0.8B, "
+        "2.7B or 30B."
     ),
 ]
-Toml = Annotated[Path | None, Option(help="A TOML file of settings, which flags override.")]
-Model = Annotated[str, Argument(help="A run, a diffusers folder or a hub id.")]
+Toml = Annotated[Path | None, Option(help="A TOML file of training settings. Flags override it.")]
+Model = Annotated[
+    str, Argument(help="A run from `foveate train`, a diffusers folder, or a Hugging Face hub id.")
+]
 Calibration = Annotated[Path | None, _attention(help="A file from `foveate calibrate`.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seed of the random numbers.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The seed of the noise.")]
 
-Timeout = Annotated[float | None, _ranks(min=1, help="Seconds to wait for other ranks; 1800.")]
+Timeout = Annotated[
+    float | None,
+    _ranks(min=1, help="How many seconds to wait for other ranks. The default is 1800."),
+]
 
-Sizes = Annotated[list[str] | None, _data("A bucket's HEIGHTxWIDTH; may be repeated.")]
-Lengths = Annotated[list[int] | None, _data("A bucket's frames; may be repeated.")]
+Sizes = Annotated[list[str] | None, _data("A size to train at, as HEIGHTxWIDTH. May be repeated.")]
+Lengths = Annotated[list[int] | None, _data("A length to train at, in frames. May be repeated.")]
 Fps = Annotated[float | None, _data("Resample the clips to this frame rate.")]
 
 Keep = Annotated[
-    float | None, _attention(help="The share of the video that a token attends exactly, as 0.1.")
+    float | None,
+    _attention(
+        help="The keep ratio: the share of the video's keys that each query attends to "
+        "exactly, such as 0.1."
+    ),
 ]
 Backend = Annotated[
     str | None,
     _attention(
-        help="The sparse kernels: auto, hopper, ampere, triton, kitchen, or a slow reference."
+        help="Which sparse kernels to use: auto (the default), hopper, ampere, triton, "
+        "kitchen, or reference, which is slow."
     ),
 ]
+
+
+def _tolerance(help: str) -> Any:
+    return Annotated[str | None, _attention(help=help, parser=number_or_name, metavar="TEXT")]
+
+
 ATTENTION = {
-    "tolerance": Annotated[
-        str | None,
-        _attention(
-            help="How far the video may be from the exact one: careful, balanced (the default), "
-            "fast, or a relative error. The other options here are rarely needed.",
-            parser=number_or_name,
-            metavar="TEXT",
-        ),
-    ],
+    "tolerance": _tolerance(
+        "With --dispatch auto, the error that a block's attention may have in training: careful, "
+        "balanced (the default), fast, or a relative error."
+    ),
     "keep": Keep,
     "mass": Annotated[
-        float | None, _attention(help="Instead of --keep, the share of attention's weight to hold.")
+        float | None,
+        _attention(
+            help="In place of --keep, the share of the attention weights that the selected keys "
+            "must cover."
+        ),
     ],
     "tail": Annotated[
-        bool | None, _attention("--tail/--no-tail", help="Estimate the rest, or else drop it.")
+        bool | None,
+        _attention(
+            "--tail/--no-tail",
+            help="Estimate what the keys that are not selected would add (the default), or drop "
+            "them.",
+        ),
     ],
     "selector": Annotated[
-        str | None, _attention(help="How tokens are chosen: pooled, or learned in training.")
+        str | None,
+        _attention(
+            help="How keys are selected: pooled needs no training, and learned uses the "
+            "predictors that a run has trained."
+        ),
     ],
     "dispatch": Annotated[
         str | None,
         _attention(
-            help="auto is sparse only where that pays, and sparse and dense force their attention. "
-            "trained is like sparse, and also forecasts steps."
+            help="When attention is sparse. With auto, only where that is faster and accurate "
+            "enough. With sparse always, and with dense never. trained is like sparse, and also "
+            "forecasts steps."
         ),
     ],
     "backend": Backend,
-    "costs": Annotated[str | None, _attention(help="A file from `foveate doctor --out`.")],
-    "layout": Annotated[
-        str | None, _ranks(help="What GPUs exchange: auto, heads, sequence, heads:N or sequence:N.")
+    "costs": Annotated[
+        str | None,
+        _attention(help="A file from `foveate doctor --out`, with this GPU's kernel times."),
     ],
-    "cluster": Annotated[str | None, _ranks(help="A file that describes the nodes and links.")],
-    "remote_keys": Annotated[float | None, _ranks(help="Cap on the share of remote keys fetched.")],
+    "layout": Annotated[
+        str | None,
+        _ranks(
+            help="How the GPUs divide attention: auto, heads (Ulysses), sequence (ring), "
+            "heads:N or sequence:N."
+        ),
+    ],
+    "cluster": Annotated[
+        str | None,
+        _ranks(
+            help="A file that describes the nodes and their links, as `foveate cluster` writes it."
+        ),
+    ],
+    "remote_keys": Annotated[
+        float | None, _ranks(help="The largest share of other ranks' keys that a rank may fetch.")
+    ],
 }
 SAMPLING = ATTENTION | {
+    "tolerance": _tolerance(
+        "How much the video may differ from the one without Foveate: careful, balanced (the "
+        "default), fast, or a relative error such as 0.1. The other options in this group are "
+        "rarely needed."
+    ),
     "reuse": Annotated[
-        bool | None, _attention("--reuse/--no-reuse", help="Take results from earlier steps.")
+        bool | None,
+        _attention(
+            "--reuse/--no-reuse",
+            help="Allow forecasts of steps, and reuse of attention from earlier steps.",
+        ),
     ],
-    "cache_gib": Annotated[float | None, _attention(help="GPU memory for those results.")],
-    "offload_gib": Annotated[float | None, _attention(help="Host memory for more of them.")],
+    "cache_gib": Annotated[
+        float | None, _attention(help="How many GiB of GPU memory the attention cache may take.")
+    ],
+    "offload_gib": Annotated[
+        float | None, _attention(help="How many GiB of host memory it may take beyond that.")
+    ],
     "split_guidance": Annotated[
-        bool | None, _ranks("--split-guidance", help="Half of the ranks for each guidance branch.")
+        bool | None, _ranks("--split-guidance", help="Run each CFG branch on half of the ranks.")
     ],
 }
 VIDEO = {
-    "negative_prompt": Annotated[str | None, Option(help="What guidance steers away from.")],
+    "negative_prompt": Annotated[str | None, Option(help="The negative prompt for CFG.")],
     "image": Annotated[str | None, Option(help="The first frame, for an image-to-video model.")],
     "last_image": Annotated[str | None, Option(help="The last frame, for a model that takes one.")],
-    "frames": Annotated[int | None, _video("Number of frames.")],
-    "height": Annotated[int | None, _video("In pixels.")],
-    "width": Annotated[int | None, _video("In pixels.")],
-    "steps": Annotated[int | None, _video("Denoising steps.")],
-    "guidance": Annotated[float | None, _video("Guidance scale; 1 turns it off.")],
-    "guidance_2": Annotated[float | None, _video("The same for Wan 2.2's second transformer.")],
+    "frames": Annotated[int | None, _video("The number of frames.")],
+    "height": Annotated[int | None, _video("The height in pixels.")],
+    "width": Annotated[int | None, _video("The width in pixels.")],
+    "steps": Annotated[int | None, _video("The number of denoising steps.")],
+    "guidance": Annotated[float | None, _video("The CFG scale. 1 turns CFG off.")],
+    "guidance_2": Annotated[float | None, _video("The CFG scale of Wan 2.2's second transformer.")],
 }
 LOADING = {
     "lora": Annotated[
         list[str] | None,
         _model(
-            "A run, a folder or a .safetensors file; may be repeated. Add :0.8 for a strength, and "
-            ":high, :low or :both for Wan 2.2's transformers."
+            "A LoRA to load: a run, a folder or a .safetensors file. May be repeated. Append :0.8 "
+            "to set its strength, and :high, :low or :both to choose Wan 2.2's transformers."
         ),
     ],
     "transformer_file": Annotated[
         list[Path] | None,
-        _model("Its weights as one .safetensors or .gguf file; twice for Wan 2.2."),
+        _model(
+            "Load the transformer from this .safetensors or .gguf file. For Wan 2.2, give "
+            "it twice, with the high-noise one first."
+        ),
     ],
     "fp8": Annotated[
-        bool | None, _model("Store the weights in 8 bits, at half the size.", "--fp8")
+        bool | None, _model("Store the transformer's weights in FP8, at half their size.", "--fp8")
     ],
     "scheduler": Annotated[
-        str | None, _model("A class of diffusers, in place of the model's own.")
+        str | None, _model("A scheduler class of diffusers to use in place of the model's own.")
     ],
-    "shift": Annotated[float | None, _model("Larger spends more steps at high noise.")],
+    "shift": Annotated[
+        float | None,
+        _model("The scheduler's shift. A larger one spends more steps at high sigmas."),
+    ],
     "attention_backend": Annotated[
-        str | None, _model("diffusers' kernel for dense attention, such as sage.")
+        str | None, _model("The diffusers backend for dense attention, such as sage.")
     ],
-    "compile": Annotated[bool | None, _model("Compile the blocks first.", "--compile")],
+    "compile": Annotated[
+        bool | None, _model("Compile the transformer's blocks with torch.compile.", "--compile")
+    ],
     "fast_decode": Annotated[
         bool | None,
         _model(
@@ -161,16 +222,26 @@ LOADING = {
     ],
     "offload": Annotated[
         str | None,
-        _model("Keep weights in host memory: none, model or group. By default, as the GPU needs."),
+        _model(
+            "How weights are offloaded to host memory: none, model or group. The default is "
+            "the fastest that fits the GPU."
+        ),
     ],
     "pipeline": Annotated[
-        str | None, _model("A class of diffusers for these weights, like LTXImageToVideoPipeline.")
+        str | None,
+        _model(
+            "Another pipeline class of diffusers for the same weights, such as "
+            "LTXImageToVideoPipeline."
+        ),
     ],
     "argument": Annotated[
         list[str] | None,
-        _model("NAME=VALUE for the pipeline's call: JSON, a file or text. May be repeated."),
+        _model(
+            "NAME=VALUE: a further argument of the pipeline's call. The value is JSON, "
+            "text, or the path of a picture or video. May be repeated."
+        ),
     ],
-    "fps": Annotated[float | None, _video("The frame rate of the file.")],
+    "fps": Annotated[float | None, _video("The frame rate of the video.")],
 }
 Flags = dict[str, Any]
 _Command = Callable[..., None]

@@ -15,21 +15,41 @@ def plan(
             "or CogVideoX-5B."
         ),
     ] = "Wan-14B",
-    tokens: Annotated[int, Option(min=1, max=10**8, help="Of the video.")] = 75_600,
+    tokens: Annotated[
+        int, Option(min=1, max=10**8, help="The number of tokens in the video.")
+    ] = 75_600,
     ranks: Annotated[
-        list[int] | None, Option(min=1, max=512, help="GPUs that share it; may be repeated. 8.")
+        list[int] | None,
+        Option(
+            min=1, max=512, help="How many GPUs share the video, 8 by default. May be repeated."
+        ),
     ] = None,
-    train: Annotated[bool, Option("--train/--generate", help="The kind of step.")] = False,
-    keep: Annotated[float | None, Option(help="Share of keys; a run's own, or 0.1.")] = None,
-    remote_keys: Annotated[float | None, Option(help="Cap on the remote keys fetched.")] = None,
+    train: Annotated[
+        bool,
+        Option("--train/--generate", help="Project a training step, or a denoising step with CFG."),
+    ] = False,
+    keep: Annotated[
+        float | None, Option(help="The keep ratio. The default is a run's own, or else 0.1.")
+    ] = None,
+    remote_keys: Annotated[
+        float | None, Option(help="The largest share of other ranks' keys that a rank may fetch.")
+    ] = None,
     cluster: Annotated[
-        str | None, Option(help="A cluster file; else nodes of 8 GPUs, joined at 200 Gbit/s.")
+        str | None,
+        Option(
+            help="A file from `foveate cluster`. The default is nodes of 8 GPUs, joined at 200 "
+            "Gbit/s."
+        ),
     ] = None,
     papers: Annotated[
-        bool, Option("--papers", help="Instead, the models and scales of DSV and DiTango.")
+        bool,
+        Option(
+            "--papers",
+            help="Project the models and cluster sizes of the DSV and DiTango papers instead.",
+        ),
     ] = False,
     as_json: Annotated[
-        bool, Option("--json", help="Print JSON, with every block's heads.")
+        bool, Option("--json", help="Print JSON, which also says which rank gets each head.")
     ] = False,
 ) -> None:
     """Choose a parallel layout for a model and a cluster, and project its time and memory."""

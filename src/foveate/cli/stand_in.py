@@ -11,7 +11,9 @@ def stand_in(
     clips: options.Clips,
     out: Annotated[Path, Option(help="The folder for the scenes and the run.")] = Path("stand-in"),
     scenes: Annotated[int, Option(min=1, help="How many scenes to render from the clips.")] = 256,
-    steps: Annotated[int | None, Option(min=1, help="Training steps; 3000 by default.")] = None,
+    steps: Annotated[
+        int | None, Option(min=1, help="The number of training steps, 3000 by default.")
+    ] = None,
     size: options.Sizes = None,
     frames: options.Lengths = None,
 ) -> None:

@@ -13,13 +13,19 @@ def study(
     features: Annotated[
         str | None,
         Option(
-            help="For a Fréchet distance: an image model such as facebook/dinov2-small, or I3D "
-            "as an .onnx file."
+            help="Also measure a Fréchet distance, on the features of this network: an image model "
+            "such as facebook/dinov2-small, or I3D as an .onnx file."
         ),
     ] = None,
-    steps: Annotated[int, Option(min=1, help="Steps of each run from the dense model.")] = 500,
-    scratch_steps: Annotated[int | None, Option(min=1, help="Steps of a run from scratch.")] = None,
-    only: Annotated[list[str] | None, Option(help="Make only this run; may be repeated.")] = None,
+    steps: Annotated[
+        int, Option(min=1, help="The training steps of each run that starts from the dense model.")
+    ] = 500,
+    scratch_steps: Annotated[
+        int | None, Option(min=1, help="The training steps of each run from scratch.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, Option(help="Train only the run with this name. May be repeated.")
+    ] = None,
 ) -> None:
     """Train small models dense and sparse, and compare their held-out loss and their videos."""
     from foveate.bench import study as job

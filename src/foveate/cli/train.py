@@ -16,34 +16,56 @@ def _memory(help: str, *names: str) -> Any:
 
 @options.grouped(attention=options.ATTENTION)
 def train(
-    out: Annotated[Path, Option(help="The run's folder.")],
+    out: Annotated[Path, Option(help="The folder for the run: its weights, checkpoints and logs.")],
     clips: Annotated[
         Path | None, Argument(help="A folder of captioned clips, or its manifest.")
     ] = None,
     model: options.Start = None,
     tune: Annotated[
         str | None,
-        Option(help="What learns: full (the default), lora (when distilling), or predictors."),
+        Option(
+            help="What is trained: full (all weights, the default), lora (the default when "
+            "distilling), or predictors (only Foveate's selection of keys)."
+        ),
     ] = None,
     transformer: Annotated[
-        int | None, Option(min=1, max=2, help="Of Wan 2.2's two: 1 for high noise, 2 for low.")
+        int | None,
+        Option(
+            min=1,
+            max=2,
+            help="Which of Wan 2.2's transformers to train: 1 for high noise, or 2 for low noise.",
+        ),
     ] = None,
-    steps: Annotated[int | None, Option(min=1, help="Steps in all; more extend a run.")] = None,
+    steps: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="The total number of training steps. A larger number extends an existing run.",
+        ),
+    ] = None,
     seed: Annotated[
-        int | None, Option(help="Seed of the weights, the order and the noise.")
+        int | None,
+        Option(help="The seed of new weights, of the order of the data, and of the noise."),
     ] = None,
     context: Annotated[
-        int | None, Option(min=1, help="Under torchrun: the ranks that share each video.")
+        int | None,
+        Option(min=1, help="Under torchrun, how many ranks divide each video's tokens among them."),
     ] = None,
     config: options.Toml = None,
     size: options.Sizes = None,
     frames: options.Lengths = None,
     fps: options.Fps = None,
     distil: Annotated[
-        bool | None, _distilling("Match the model's own dense output, not the clips.", "--distil")
+        bool | None,
+        _distilling(
+            "Train the sparse model to match its own dense output on the clips.", "--distil"
+        ),
     ] = None,
     prompts: Annotated[
-        Path | None, _distilling("Distil on the dense model's own steps for these prompts.")
+        Path | None,
+        _distilling(
+            "Distil without clips, on videos that the model generates for the prompts in this file."
+        ),
     ] = None,
     images: Annotated[
         Path | None,

@@ -73,7 +73,7 @@ class Cache:
         return self._noted(clip, "sha256", digest)
 
     def entry(self, facts: tuple[object, ...], make: Callable[[], Tensors]) -> Path:
-        """The file with what `make` gives, which the `facts` decide."""
+        """The file for these `facts`. If it is missing or damaged, `make` gives its content."""
         path = self._path(_digest(*facts), ".safetensors")
         try:
             load(path)

@@ -70,7 +70,7 @@ class Survey(NamedTuple):
 
     @property
     def main_bucket(self) -> Bucket:
-        """The most common one, and a video's if there is any."""
+        """The most common bucket. Those of videos come before those of single pictures."""
         counts = Counter(piece.bucket for piece in self.training)
         return max(counts, key=lambda bucket: (bucket.frames > 1, counts[bucket]))
 
@@ -95,7 +95,7 @@ def _piece(clip: Clip, facts: Facts, data: Data) -> Piece:
 
 
 def shared_out(title: str, tasks: list[_Task], do: Callable[[_Task], _Result]) -> list[_Result]:
-    """Every task's result, on every rank. Each rank does its share of them."""
+    """Divide the tasks among the ranks, and give every rank all results in order."""
 
     def own_share() -> list[_Result]:
         share, results = tasks[ranks.rank() :: ranks.count()], []
@@ -114,7 +114,7 @@ def survey(
     data: Data,
     inspect: Callable[[Path, int, float | None], Facts] = inspect_video,
 ) -> Survey:
-    """Skipped clips are named, and having none left is an error."""
+    """Choose a bucket for each clip. Skipped clips are named, and it raises if none is left."""
     most = max(data.clip_frames or 0, *data.frames) + max(data.frames)
 
     def look(clip: Clip) -> tuple[Piece, int] | str:

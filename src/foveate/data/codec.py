@@ -30,7 +30,7 @@ class Codec:
 
     @classmethod
     def fit(cls, videos: Iterable[Tensor]) -> Self:
-        """Holds one video at a time."""
+        """Fit the codec to some videos, of which only one is in memory at a time."""
         count, total = 0, torch.zeros(_VALUES, dtype=torch.float64)
         products = total.outer(total)
         for video in videos:

@@ -58,7 +58,7 @@ class Encoder(ABC):
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes whenever the results would."""
+        """A digest that changes whenever the encoder's results would."""
 
     @abstractmethod
     def encode(self, video: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def embed(self, caption: str) -> Tensors:
-        """Its value is `[tokens, width]`."""
+        """The caption's encoding, whose `value` is `[tokens, width]`."""
 
     def check_size(self, frames: int, height: int, width: int) -> None:
         """Raise unless the model can take a video of this size."""
@@ -86,10 +86,10 @@ class Encoder(ABC):
         return self.spec.conditions(self, video)
 
     def rest(self) -> None:  # noqa: B027
-        """Leave the GPU to the transformer."""
+        """Move any weights off the GPU, so that the transformer has its memory."""
 
     def release(self) -> None:  # noqa: B027
-        """Give back the memory of any weights. They load again when needed."""
+        """Free the memory of any weights. They load again when they are needed."""
 
 
 class Builtin(Encoder):

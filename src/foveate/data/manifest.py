@@ -47,7 +47,7 @@ def write_captions(folder: Path, captions: Mapping[str, str]) -> None:
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    """By name in lower case, without hidden ones, such as those that macOS adds to archives."""
+    """A folder's files by lower-case name, without hidden ones such as macOS adds to zips."""
     found = (file for file in sorted(folder.iterdir()) if file.is_file() and file.name[0] != ".")
     return {file.name.lower(): file for file in found}
 

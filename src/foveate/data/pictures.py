@@ -11,14 +11,14 @@ LARGEST_SIDE = 8192
 
 
 def on_white(picture: Image.Image) -> Image.Image:
-    """In RGB, with whatever is transparent shown over white."""
+    """The picture in RGB, with anything transparent shown over white."""
     return Image.alpha_composite(
         Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
     ).convert("RGB")
 
 
 def read_picture(path: Path) -> Image.Image:
-    """Upright, opaque, and in 8 bits of sRGB. A ValueError says why it cannot be read."""
+    """The picture as upright, opaque, 8-bit sRGB. A ValueError says why it cannot be read."""
     if path.exists() and not path.is_file():
         raise ValueError("it is not a file")
     try:
@@ -38,5 +38,5 @@ def read_picture(path: Path) -> Image.Image:
 
 
 def fitted(picture: Image.Image, height: int, width: int) -> Image.Image:
-    """Scaled to cover the size, and cut to its middle."""
+    """The picture, scaled to cover this size and cropped at its centre."""
     return ImageOps.fit(picture, (width, height), Image.Resampling.LANCZOS)

@@ -26,14 +26,14 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
     def first(self, names: Sequence[str]) -> Any:
-        """The first of these columns that is not empty. Of a list in it, the first entry."""
+        """The value of the first of these columns that is not empty, or a list's first entry."""
         values = [self.fields[name] for name in names if name in self.fields]
         value = next((value for value in values if value), values[0] if values else None)
         return value[0] if isinstance(value, list) and value else value
 
 
 def each_of(records: Sequence[Record], read: Callable[[Record], _Value]) -> list[_Value]:
-    """What `read` makes of every record. Its ValueErrors are raised as one."""
+    """Apply `read` to every record. All of its ValueErrors are raised together, as one."""
     values, faults = [], []
     for record in records:
         try:
@@ -84,7 +84,9 @@ def _objects(path: Path, text: str) -> list[Record]:
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno}, is not JSON: {error.msg}") from None
         except (RecursionError, ValueError):
-            raise ValueError(f"{path} is nested too deeply, or has an endless number") from None
+            raise ValueError(
+                f"{path} is nested too deeply, or has a number with too many digits"
+            ) from None
         for entry in value if isinstance(value, list) else [value]:
             pairs = entry.items() if isinstance(entry, dict) else [(TEXT_ALONE, entry)]
             where = f"{path}, entry {len(records) + 1}"

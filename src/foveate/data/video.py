@@ -66,7 +66,7 @@ def _decoding(path: Path, fps: float | None) -> Iterator[tuple[Iterator["av.Vide
 def _in_order(
     frames: Iterable["av.VideoFrame"], stream: "av.VideoStream", fps: float
 ) -> Iterator["av.VideoFrame"]:
-    """With rising timestamps. A bare stream has none, and those of joined files start again."""
+    """The frames with rising timestamps. A raw stream has none, and joined files restart."""
     usual, last = 1 / (stream.guessed_rate or Fraction(fps)), None
     ticks = round(usual / (stream.time_base or usual))
     for frame in frames:
@@ -79,7 +79,7 @@ def _in_order(
 def _resampled(
     frames: Iterable["av.VideoFrame"], stream: "av.VideoStream", fps: float
 ) -> Iterator[Any]:
-    """The frame nearest to each tick of `fps`, by timestamps, since a phone's rate varies."""
+    """The frame nearest to each tick of `fps`. Timestamps decide, since phones vary the rate."""
     import av
 
     graph = av.filter.Graph()
@@ -117,7 +117,7 @@ def inspect_video(path: Path, most: int, fps: float | None = None) -> Facts:
 def read_video(
     path: Path, frames: int, height: int, width: int, fps: float | None = None, start: int = 0
 ) -> Tensor:
-    """Up to `frames` frames from `start`, upright, scaled to cover the size, cut to its middle."""
+    """Up to `frames` frames from `start`, upright, scaled to cover the size and cropped."""
     if path.suffix.lower() in pictures.SUFFIXES:
         picture = pictures.fitted(pictures.read_picture(path), height, width)
         return torch.from_numpy(np.array(picture))[None]
@@ -147,7 +147,7 @@ def _is_mirrored(frame: "av.VideoFrame") -> bool:
 
 
 def _colours(frame: "av.VideoFrame", size: tuple[int, int]) -> np.ndarray:
-    """A frame in RGB. Players take one that is untagged and larger than a DVD's for BT.709."""
+    """A frame in RGB. Like players, it assumes BT.709 for untagged video above DVD size."""
     if frame.colorspace == _UNTAGGED and (frame.width >= 1280 or frame.height > 576):
         frame.colorspace = _BT709
     if not any(part.is_alpha for part in frame.format.components):

@@ -28,14 +28,14 @@ def first_text(transport: Transport, text: str, device: torch.device) -> str:
 
 
 def digest(text: str) -> int:
-    """Short enough for a float64."""
+    """A hash that is short enough to travel in a float64."""
     return int(hashlib.sha256(text.encode()).hexdigest()[:12], 16)
 
 
 def surroundings(
     transport: Transport, device: torch.device, figures: Sequence[float] = ()
 ) -> tuple[tuple[int, ...], list[float]]:
-    """Each rank's node, and the lowest that any rank has of each of the `figures`."""
+    """Each rank's node, and the minimum of each of the `figures` over the ranks."""
     # Containers and namespaces can share a host name. torchrun tells their agents apart.
     node = digest(f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}")
     own = torch.tensor([node, *figures], dtype=torch.float64, device=device)
@@ -51,7 +51,7 @@ def same_job(
     weights: Digest,
     device: torch.device,
 ) -> None:
-    """Every rank raises if any has other settings, shapes or weights.
+    """Raise on every rank if any of them has other settings, shapes or weights.
 
     The values of weights are compared among the ranks that can read theirs.
     """
@@ -82,7 +82,7 @@ def same_inputs(
     news: Sequence[float],
     device: torch.device,
 ) -> Tensor:
-    """Every rank raises if any has other values. Every rank's `news` comes back, on the host."""
+    """Raise on every rank if their inputs differ. Returns every rank's `news`, on the CPU."""
     own = [_sketch(x).to(device, torch.float64) for x in tensors.values()]
     own.append(torch.tensor(news, dtype=torch.float64, device=device))
     sketches, heard = gathered(transport, torch.cat(own)).cpu().tensor_split([-len(news)], 1)

@@ -19,7 +19,9 @@ from foveate.policy.layouts import Choice
 
 @dataclass(eq=False)
 class Division:
-    """This rank is in `teams[team]`. `widest` is the most tokens that a rank of any team holds.
+    """How one pass is divided among the ranks.
+
+    This rank is in `teams[team]`, and `widest` is the most tokens that any rank holds.
 
     `int8_layers` says for each layer whether it sends INT8 to other nodes.
     """
@@ -39,7 +41,7 @@ class Division:
         self.fetches = [Fetches() for _ in self.blocks]
 
     def expect_as(self, earlier: "Division") -> None:
-        """Expect each layer that is laid out as it was `earlier` to fetch as many keys again."""
+        """Expect each layer whose layout is the same as `earlier` to fetch as many keys again."""
         if (earlier.teams, earlier.job.shards) == (self.teams, self.job.shards):
             layers = self.fetches, earlier.fetches, self.choices, earlier.choices
             for own, before, choice, chosen_before in zip(*layers, strict=True):
@@ -47,7 +49,7 @@ class Division:
 
     @property
     def rows(self) -> int:
-        """This rank's rows of video. With no tokens it has one, which is ignored."""
+        """How many video tokens this rank holds. A rank with none holds one that is ignored."""
         return max(1, self.job.shards[self.transport.rank])
 
     def _carrier(self, layer: int) -> Transport:
@@ -114,7 +116,7 @@ class Division:
         return joined[:, self.shards.places(x.device)]
 
     def both_halves(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each team's `x`."""
+        """The `x` of each of the two teams that divide the CFG branches."""
         own, others = self.teams[self.team], self.teams[1 - self.team]
         place, x = own.index(self.everyone.rank), x.contiguous()
         takers, other = others[place :: len(own)], torch.empty_like(x)

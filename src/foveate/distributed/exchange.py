@@ -49,7 +49,9 @@ class OwnHeads(Heads):
 
 @dataclass(eq=False)
 class Exchange:
-    """For one block in one pass. `text` rows follow the video's, and every rank has them all.
+    """One block's all-to-all exchange of tokens for heads, as in Ulysses.
+
+    `text` rows follow the video's, and every rank has all of them.
 
     A rank with no heads works on one of zeros, and likewise a side with no tokens. Every rank then
     runs the same operators, so no compiler can drop a transfer from one rank alone.

@@ -37,11 +37,11 @@ class _Order(NamedTuple):
         return like.new_empty(self.cubes + rows, like.shape[-1])
 
     def rows(self, kv: Tensor, start: int, stop: int) -> Tensor:
-        """Some of the wanted rows of `[batch, heads, padded, 2 d]`. Past the last is filler."""
+        """Some of the wanted rows of `[batch, heads, padded, 2 d]`, padded after the last one."""
         return kv.view(-1, kv.shape[-1])[self._index(stop)[start:]]
 
     def pack(self, kv: Tensor, rows: int) -> Tensor:
-        """The means of the rows that are not wanted, and then so many of the others."""
+        """What is sent: the means of the rows that are not wanted, and then some wanted rows."""
         real = torch.arange(self.wanted.shape[2], device=kv.device) < self.tokens
         others, width = (real & ~self.wanted).view(-1, 1, CUBE), kv.shape[-1]
         # Divided first, so that a sum cannot overflow float16.
@@ -67,7 +67,9 @@ class Counts(NamedTuple):
 
 
 class Fetch:
-    """The transfers for a part whose groups made `selections`, one among each part's keys.
+    """Fetches the keys that one part of the sequence has selected from the other parts.
+
+    It has one of the `selections` for each part's keys.
 
     The host must know a transfer's size, which the GPU finds. So that the GPU never waits for it,
     the first transfer goes at once, with the size that is `expected` from the pass before. The host
@@ -100,13 +102,13 @@ class Fetch:
         return Counts(sums[: self.transport.count], sums[self.transport.count :])
 
     def _partners(self, turn: int) -> tuple[int, int]:
-        """The part that this one takes from at a turn, and the one that it gives to."""
+        """The part that this one receives from in a round, and the one that it sends to."""
         return (self.transport.rank + turn) % self.transport.count, (
             self.transport.rank - turn
         ) % self.transport.count
 
     def keys(self, kv: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Each part and its keys, own ones first. The next are always under way."""
+        """Yield each part and its keys, this one's first, while the next keys are in transit."""
         source, held, own = self.transport.rank, kv, self.taken[self.transport.rank].by_head(kv)
         for turn in range(1, self.transport.count):
             giver, taker = self._partners(turn)
@@ -121,7 +123,7 @@ class Fetch:
         yield source, held
 
     def _completed(self, arrived: Tensor, own: Tensor) -> Tensor:
-        """What the first transfer brought, without its filler, or with the rows that it lacked."""
+        """The first transfer's rows without their padding, or with any rows that it lacked."""
         (giver, taker), counts = self._partners(1), self.counts
         rows = self.taken[giver].cubes + counts.taken[giver]
         missing = arrived.new_empty(max(0, rows - len(arrived)), arrived.shape[1])

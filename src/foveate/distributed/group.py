@@ -33,7 +33,10 @@ _MOVED = 0.02  # of the keys that are fetched; less is not worth a new plan
 
 
 class Group:
-    """A *team* is the ranks that run one pass: all of them, or half for each guidance branch."""
+    """The ranks that share a video.
+
+    A *team* is the ranks that run one pass: all of them, or half for each CFG branch.
+    """
 
     def __init__(self, group: dist.ProcessGroup | DeviceMesh | Transport, config: Config) -> None:
         if isinstance(group, DeviceMesh) and group.ndim == 1:
@@ -62,13 +65,13 @@ class Group:
 
     @property
     def half(self) -> int:
-        """Which guidance branch this rank runs when they are split."""
+        """Which CFG branch this rank runs when the branches are split."""
         return int(self.everyone.rank not in self.teams(True)[0])
 
     def check_job(
         self, settings: str, inputs: Mapping[str, Tensor], weights: Digest, device: torch.device
     ) -> None:
-        """Every rank raises if any has other settings, shapes or weights."""
+        """Raise on every rank if any of them has other settings, shapes or weights."""
         agreement.same_job(self.everyone, settings, inputs, weights, device)
 
     def weakest(self, own: Device, device: torch.device) -> Device:
@@ -86,7 +89,7 @@ class Group:
         return Device(backend, flops or None, memory or None, architecture)
 
     def first_timings(self, own: NamedTimings | None, device: torch.device) -> NamedTimings | None:
-        """The first rank's, so that all plan alike."""
+        """The first rank's kernel times, so that all ranks make the same plans."""
         if self._timings is None:
             self._timings = agreement.first_text(
                 self.everyone, own.as_text() if own else "", device
@@ -105,7 +108,9 @@ class Group:
     def largest_load(
         self, shape: CallShape, groups: Sequence[int], halved: bool
     ) -> RankLoad | None:
-        """Under the layout of passes that use a cache. `groups` are the layers' sizes of a group.
+        """The most that any rank attends for, in the layout of passes that use a cache.
+
+        `groups` has each layer's number of queries in a group.
 
         None if the teams see different counts of far groups, and so could not follow one plan.
         """

@@ -29,7 +29,9 @@ class Sample(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """Each part is some runs of the token order. Only the video's last run may split a group.
+    """The sequence cut into parts, each of which is some ranges of the token order.
+
+    Only the video's last range may end inside a group of queries.
 
     A tensor of a part has a row for each of its tokens, and one that is ignored if it has none.
     """
@@ -55,7 +57,7 @@ class Parts(NamedTuple):
 
     @_cached
     def positions(self, part: int, device: torch.device) -> Tensor:
-        """Of a part's tokens, in the token order."""
+        """The positions of a part's tokens in the token order."""
         runs = [torch.arange(run.start, run.stop, device=_CPU) for run in self.runs[part]]
         return torch.cat(runs).to(device, torch.int32)
 

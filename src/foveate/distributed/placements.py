@@ -25,7 +25,10 @@ from foveate.policy.splits import Ring
 
 
 class HeadPlacement(Placement):
-    """Its tokens are sorted in the token order. `transport` joins the ranks with the same heads."""
+    """A rank with all tokens of some heads, which are sorted in the token order.
+
+    `transport` joins the ranks that have the same heads.
+    """
 
     heads: OwnHeads
 
@@ -48,7 +51,7 @@ class HeadPlacement(Placement):
         return sorted_layout(max(1, self.size), self.text_mask, self.device)
 
     def view(self, inputs: Triple, selector: Selector) -> View:
-        """The parts deal their heads out once more, so that each sees all tokens of a few."""
+        """Exchange heads once more among the parts, so that each has all tokens of a few heads."""
         (q, k, v), own, count = inputs, self.heads.own, self.transport.count
         if count > 1:
             dealt = tuple(tuple(range(part, len(own), count)) for part in range(count))
@@ -79,7 +82,9 @@ class Fetches:
 
 
 class PartPlacement(HeadPlacement):
-    """Its queries stay, and the other parts' keys come by: the selected ones, or else all.
+    """A rank with part of the sequence. It keeps its queries, and receives other ranks' keys.
+
+    Those are the selected keys for sparse attention, and all keys for dense attention.
 
     Every part holds the text. Text queries attend each part's keys where those are, and their
     states are merged. Keys and values go by the `carrier`.
@@ -111,7 +116,7 @@ class PartPlacement(HeadPlacement):
         return select_across(self.transport, self.parts, *inputs[:2], selector, own, self.cap)
 
     def probe(self, inputs: Triple, backend: AttentionBackend) -> Tensor:
-        """The queries go to every part's keys, which takes far fewer bytes than the reverse."""
+        """Exact attention of a few queries. Sending those takes far fewer bytes than keys would."""
         (q, k, v), first = inputs, self.transport.rank == 0
         q = self.probed_rows(q)
         total, queries = Total(q, q.shape[1]), in_order(q.shape[1], q.device)
@@ -138,7 +143,7 @@ class PartPlacement(HeadPlacement):
     def video_source(
         self, part: int, kv: Tensor, chosen: Tensor | None, selector: Selector, tail: bool
     ) -> Source | None:
-        """None if either side has no tokens."""
+        """The video's keys of one part, or None if there are no queries or no keys."""
         if not (self.size and kv.shape[1]):
             return None
         text = self.text_rows if part == self.transport.rank else 0

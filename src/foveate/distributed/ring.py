@@ -30,7 +30,7 @@ def _buffer(like: Tensor, tokens: int) -> Tensor:
 def circulate(
     transport: Transport, ring: Ring, sizes: Sequence[int], kv: Tensor, offsets: Sequence[int]
 ) -> Iterator[Stop]:
-    """The keys of the groups at `offsets`, own ones first. The next are always under way.
+    """Yield the keys of the groups at `offsets`, own ones first, while the next are sent.
 
     `kv` is `[batch, tokens, heads, 2 d]`. The slow exchange with the next group goes in slices,
     one at each step of the present round, so that no step of the ring waits behind all of it.

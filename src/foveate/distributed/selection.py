@@ -71,7 +71,7 @@ def _allowed(
     selection: Tensor,
     cap: float,
 ) -> Tensor:
-    """The bits of this part's own keys, and of the selected remote ones that weigh most for it."""
+    """A bit mask of this part's own keys, and of the selected remote keys that weigh most."""
     own, padded = transport.rank, [32 * words for words in words_of(parts)]
     runs = [CENTRES * count for count in groups]
     pieces = criteria.means.split(runs, 1), criteria.normalisers.split(runs, 2)

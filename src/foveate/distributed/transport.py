@@ -21,7 +21,7 @@ Parcels = Sequence[tuple[int, Tensor]]
 
 @contextmanager
 def patiently() -> Iterator[None]:
-    """A context for communication, whose failure is then told in words."""
+    """A context that turns a failure of communication into a message that names the cause."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -39,7 +39,7 @@ class Pending:
     copies: list[tuple[Tensor, Tensor]]
 
     def wait(self) -> None:
-        """On NCCL this holds back the current stream, and not the host."""
+        """Wait for the transfers. Under NCCL the current stream waits, and the CPU does not."""
         with patiently():
             for work in self.works:
                 work.wait()
@@ -64,7 +64,7 @@ class Transport:
 
     @classmethod
     def of(cls, group: dist.ProcessGroup, size: int | None = None) -> "Transport":
-        """Between all ranks of `group`, or within this rank's run of `size` consecutive ones."""
+        """A transport among all ranks of `group`, or among this rank's `size` consecutive ones."""
         size, rank = size or dist.get_world_size(group), dist.get_rank(group)
         return cls(group, tuple(range(size)), rank % size, rank - rank % size)
 
@@ -74,7 +74,7 @@ class Transport:
 
     @property
     def uncounted(self) -> "Transport":
-        """For what is no part of attention's traffic."""
+        """The same transport, for bytes that the report should not count as attention's."""
         return replace(self, sent=Counter())
 
     @property
@@ -89,7 +89,7 @@ class Transport:
         return replace(self, members=tuple(self.members[each] for each in some))
 
     def post(self, outgoing: Parcels, incoming: Parcels) -> Pending:
-        """Start the transfers. Those with one member pair up in the order given."""
+        """Start the transfers. Those with the same member are matched in the order given."""
         own, ops = self.rank, []
         to_self = ([x for peer, x in side if peer == own] for side in (incoming, outgoing))
         copies = list(zip(*to_self, strict=True))

@@ -64,7 +64,7 @@ class Additions:
                 raise FileNotFoundError(f"the transformer {path} does not exist")
             if path.suffix not in (".safetensors", ".gguf"):
                 raise ValueError(
-                    f"{path} is no .safetensors or .gguf file; a pickle could run code"
+                    f"{path} is not a .safetensors or .gguf file; a pickle could run code"
                 )
         name = self.scheduler
         if name is not None and not (name.endswith("Scheduler") and hasattr(diffusers, name)):
@@ -82,9 +82,15 @@ class Additions:
                 raise ValueError(f"{flag} must be above 0 and below 1000, not {value}")
 
     def placed_loras(self, count: int) -> list[Lora]:
-        """Each with those of `count` transformers that it is for. The files must be as many."""
+        """The LoRAs, each with the transformers that it is for, in a model with `count` of them.
+
+        It also checks that any transformer files are as many.
+        """
         if self.transformer_file and len(self.transformer_file) != count:
-            raise ValueError(f"this model needs {count} of --transformer-file, high noise first")
+            raise ValueError(
+                f"this model needs {count} of --transformer-file: one for each transformer, with "
+                "the high-noise one first"
+            )
         return [_placed(lora, count) for lora in self.lora]
 
     def equip(self, pipeline: Any, dtype: torch.dtype) -> None:

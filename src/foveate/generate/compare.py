@@ -196,7 +196,7 @@ def _write(folder: Path, results: dict[str, Any], names: dict[str, str], stale: 
 
 
 def shown_videos(folder: Path, results: dict[str, Any]) -> list[bytes]:
-    """Those that a page has room for."""
+    """The content of the first few videos, which are as many as a page has room for."""
     rows = results["videos"][:_MOST_SHOWN]
     return [(folder / Path(row["video"]).name).read_bytes() for row in rows]
 

@@ -36,7 +36,7 @@ def _with_settings(name: str, additions: Additions) -> list[Path]:
 
 
 def load_sampler(name: str, *loras: str | Path, image: bool = False, **options: Any) -> Sampler:
-    """For a run or a pipeline with a `PipelineSpec`. `options` are those of `Additions`.
+    """Load a run, or a pipeline that has a `PipelineSpec`. `options` are as in `Additions`.
 
     The `loras` are as `Lora.parse` takes them.
     """
@@ -154,7 +154,7 @@ def loaded_subject(
     title: str | None = None,
     additions: Additions | None = None,
 ) -> Subject:
-    """If it was distilled, its original loads with the same `additions`."""
+    """A subject for a loaded sampler. A distilled model's original gets the same `additions`."""
     subject = of_sampler(sampler, requests, title)
     if (recipe := sampler.recipe) is None or not recipe.settings.distil:
         return subject

@@ -28,14 +28,14 @@ class Request:
     seed: int = 0
 
     def pictures(self) -> dict[str, Image.Image]:
-        """Those that are given, by a pipeline's names for them."""
+        """The pictures that are given, under a pipeline's names for them."""
         given = {"image": self.image, "last_image": self.last_image}
         size = self.height, self.width
         return {name: read_frame(path, size) for name, path in given.items() if path is not None}
 
 
 def read_frame(path: str, size: tuple[int, int] | None) -> Image.Image:
-    """Upright, and cropped to a video's height and width if those are known."""
+    """A picture, upright, and cropped to a video's height and width if those are known."""
     try:
         picture = read_picture(Path(path))
     except ValueError as error:
@@ -50,7 +50,7 @@ def _host_bytes() -> float:
 
 
 def check_numbers(given: dict[str, Any]) -> None:
-    """Those of a request's fields that are `given`, as far as they are wrong for any model."""
+    """Raise for any of a request's `given` numbers that no model could take."""
     sides = [given.get(name, 1) for name in ("frames", "height", "width")]
     for name in ("frames", "height", "width", "steps"):
         if given.get(name, 1) < 1:
@@ -75,7 +75,7 @@ def _usual(encoder: Encoder, recipe: Recipe | None) -> dict[str, Any]:
 
 
 def _over(below: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The second guidance follows a first one that is given."""
+    """Merge two sets of fields. A given `guidance` resets the default `guidance_2`."""
     given = {name: value for name, value in given.items() if value is not None}
     return below | ({"guidance_2": None} if "guidance" in given else {}) | given
 

@@ -25,7 +25,7 @@ from foveate.runtime.model import Variant
 
 
 def saved_config(folders: Sequence[Path]) -> Config:
-    """Of the folders with attention settings and predictors, the last one's settings count."""
+    """The attention settings of the last of these folders, or else the defaults."""
     return stored.read_config(folders[-1]) if folders else Config()
 
 

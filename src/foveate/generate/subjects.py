@@ -176,5 +176,5 @@ def _case(
 
 
 def _as_bytes(frames: Tensor) -> Tensor:
-    """From a pipeline's array of values in [0, 1]."""
+    """A video in uint8, from a pipeline's array of values in [0, 1]."""
     return torch.from_numpy(np.asarray(frames)).mul(255).round().to(torch.uint8)

@@ -162,7 +162,7 @@ def transformers_of(model: object) -> dict[str, nn.Module]:
         f"{n}.": x for n, x in parts if n.startswith("transformer") and isinstance(x, nn.Module)
     }
     if not found:
-        raise TypeError(f"{type(model).__name__} is no pipeline with a video transformer loaded")
+        raise TypeError(f"{type(model).__name__} is not a pipeline with a video transformer loaded")
     return found
 
 
@@ -203,5 +203,5 @@ def known_model_of(model: nn.Module) -> "KnownModel":
     if known := next((KNOWN[name] for name in names if name in KNOWN), None):
         return known
     why = next((REFUSED[name] for name in names if name in REFUSED), None)
-    why = why or "it is no video transformer that Foveate knows. If it is one, pass a ModelSpec"
+    why = why or "Foveate does not know this class. If it is a video transformer, pass a ModelSpec"
     raise TypeError(f"Foveate does not support {names[0]}: {why}; see docs/models.md")

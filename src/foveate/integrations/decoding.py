@@ -45,9 +45,13 @@ def fast_decoding(vae: Any, ranks: Transport | None = None) -> Iterator[None]:
 
     def decode(z: Tensor, return_dict: bool = True) -> object:
         if torch.is_grad_enabled() and z.requires_grad:
-            warnings.warn("Foveate left decoding to diffusers: it needs gradients", stacklevel=2)
+            warnings.warn(
+                "Foveate left decoding to diffusers, because gradients are enabled", stacklevel=2
+            )
         elif vae.post_quant_conv.weight.is_meta:
-            warnings.warn("Foveate left decoding to diffusers: it is offloaded", stacklevel=2)
+            warnings.warn(
+                "Foveate left decoding to diffusers, because the VAE is offloaded", stacklevel=2
+            )
         else:
             videos = torch.stack([_decode(vae, latents, ranks) for latents in z.detach()])
             return DecoderOutput(videos) if return_dict else (videos,)

@@ -39,7 +39,10 @@ def _without_learning_loras(model: nn.Module) -> Iterator[None]:
         if not weight.requires_grad:
             continue
         if not layer.endswith((".lora_A", ".lora_B")):
-            raise ValueError(f"{name} learns and is no LoRA's; give a frozen copy as the teacher")
+            raise ValueError(
+                f"{name} requires gradients and is not part of a LoRA; give a frozen copy of the "
+                "model as the teacher"
+            )
         owner = model.get_submodule(layer.rpartition(".")[0])
         scales[owner, adapter] = vars(owner)["scaling"][adapter]
     try:

@@ -38,7 +38,9 @@ def plan_call(
     if label.branches is None:
         label = label._replace(branches=_batched_branches(call) if request.schedule.guided else 1)
     elif (batch := len(call.latents[0])) % label.branches:
-        raise ValueError(f"a batch of {batch} cannot hold the {label.branches} CFG branches named")
+        raise ValueError(
+            f"a batch of {batch} cannot hold the {label.branches} CFG branches that were named"
+        )
     if not (step_is_known or request.host_says_steps):
         _infer_step(request, runner.model, call, label)
     if label.window is None:

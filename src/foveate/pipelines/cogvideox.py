@@ -56,7 +56,7 @@ class CogVideoXSpec(PipelineSpec):
         return vae
 
     def _scaled(self, pipeline: Any) -> Any:
-        """Without its VAE, a pipeline would guess these."""
+        """Tell a pipeline the VAE's compression, which it would guess if it has no VAE."""
         _, in_time, in_space = self.latent_space()
         pipeline.vae_scale_factor_temporal, pipeline.vae_scale_factor_spatial = in_time, in_space
         return pipeline
@@ -75,7 +75,7 @@ class CogVideoXSpec(PipelineSpec):
         return latents[-sampling.latents[1] :].transpose(0, 1)
 
     def noise_defaults(self) -> dict[str, float]:
-        """Close to uniform over the timesteps."""
+        """A distribution of sigmas that is close to uniform over the timesteps."""
         return {"shift": 1.0, "spread": 1.7}
 
     def _mix(self, transformer: Any, example: Example) -> tuple[Tensor, Tensor, Tensor]:

@@ -55,7 +55,7 @@ class HunyuanSpec(PipelineSpec):
         ).frames[0]
 
     def inputs(self, transformer: Any, example: Example) -> dict[str, Any]:
-        """A clip's are at a guidance of 1, since its target is not guided."""
+        """The transformer's arguments. Guidance is 1, since a clip's target is not guided."""
         return {
             "hidden_states": example.noisy(),
             "timestep": example.timestep(),

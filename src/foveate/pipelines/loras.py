@@ -18,7 +18,7 @@ EXPERTS = {"high": (1,), "low": (2,), "both": (1, 2)}
 
 
 class Lora(NamedTuple):
-    """A file or a folder. `transformers` is empty if nothing says which it is for."""
+    """A LoRA's file or folder. `transformers` is empty if nothing says which it is for."""
 
     path: Path
     strength: float = 1.0
@@ -26,7 +26,7 @@ class Lora(NamedTuple):
 
     @classmethod
     def parse(cls, given: str | Path) -> "Lora":
-        """From `PATH[:STRENGTH][:high|low|both]`."""
+        """Parse `PATH[:STRENGTH][:high|low|both]`."""
         found = re.fullmatch(
             r"(.+?)(?::(-?[\d.]*\d))?(?::(high|low|both))?", str(given), re.I | re.S
         )

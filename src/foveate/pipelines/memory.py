@@ -34,7 +34,7 @@ def needed_offload(sizes: Collection[int], memory: float | None) -> str:
 
 
 def place(pipeline: Any, device: torch.device, offload: str) -> None:
-    """Put its models on `device`, or have each one, or each of their blocks, come when it runs."""
+    """Put a pipeline on `device`, or offload its models or their blocks as `offload` says."""
     by_model = getattr(pipeline, "model_cpu_offload_seq", None) is not None
     if offload == "auto":
         offload = needed_offload(sizes_of(pipeline), capacity(device)[1])
@@ -83,7 +83,7 @@ def move_encoders(pipeline: Any, device: torch.device) -> None:
 
 
 def tile_when_full(vae: Any) -> Any:
-    """Make `vae` go on in tiles once a video has not fitted on the GPU whole."""
+    """Make `vae` switch to tiles when a video does not fit on the GPU whole."""
 
     def retrying(stock: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(stock)

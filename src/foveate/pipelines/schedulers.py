@@ -6,13 +6,16 @@ import diffusers
 
 
 def shift_of(scheduler: Any) -> float:
-    """That of a flow. A config may also hold keys of an earlier scheduler, which have no effect."""
+    """A flow scheduler's shift. Keys that an earlier scheduler left in the config are ignored."""
     taken = type(scheduler)._get_init_keys(type(scheduler))
     return next((scheduler.config[key] for key in ("flow_shift", "shift") if key in taken), 1.0)
 
 
 def rescheduled(own: Any, name: str | None, shift: float | None) -> Any:
-    """`own`, as another class or with another shift. Classes have different names for a flow."""
+    """The scheduler `own`, as another class or with another shift.
+
+    The classes have different names for the settings of flow matching.
+    """
     kind, config = getattr(diffusers, name) if name else type(own), own.config
     taken = kind._get_init_keys(kind)
     shared = {key: value for key, value in config.items() if key in taken or key[0] == "_"}
@@ -22,7 +25,8 @@ def rescheduled(own: Any, name: str | None, shift: float | None) -> Any:
     if "flow" not in predicts:
         if shift is not None or "FlowMatch" in kind.__name__:
             raise ValueError(
-                "this model is no flow, so it takes no --shift and no flow's scheduler"
+                "this model does not use flow matching, so it takes no --shift and no flow "
+                "matching scheduler"
             )
         return kind.from_config(shared)
     shift = shift or shift_of(own)
@@ -30,5 +34,5 @@ def rescheduled(own: Any, name: str | None, shift: float | None) -> Any:
         return kind.from_config(shared, shift=shift)
     flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
     if not flow.keys() <= taken:
-        raise ValueError(f"{name} cannot sample a flow; try UniPCMultistepScheduler")
+        raise ValueError(f"{name} cannot sample a flow matching model; try UniPCMultistepScheduler")
     return kind.from_config(shared, **flow)

@@ -63,7 +63,7 @@ def load_model(kind: Any, name: str, part: str, dtype: torch.dtype) -> Any:
 
 
 def mapped_model(kind: Any, name: str, part: str) -> Any:
-    """In the precision of its files, which are then mapped into memory and not copied."""
+    """Load a model in the precision of its files, which are then mapped and not copied."""
     sizes: Counter[torch.dtype] = Counter()
     for file in folder_with(name, part).glob("*.safetensors"):
         with naming_damage(file):

@@ -42,7 +42,7 @@ class Example(NamedTuple):
         return self.level * TIMESTEPS
 
     def noisy(self) -> Tensor:
-        """As flow matching mixes them."""
+        """The noisy latents, mixed as flow matching mixes them."""
         return torch.lerp(self.clean, self.noise, self.level.view(-1, 1, 1, 1, 1))
 
 
@@ -68,7 +68,10 @@ class Sampling(NamedTuple):
 
 
 class Usual(NamedTuple):
-    """`video` has frames, height and width. `guidance_2` is for a second transformer."""
+    """A model's default request. `video` has frames, height and width.
+
+    `guidance_2` is for a second transformer.
+    """
 
     video: tuple[int, int, int]
     fps: int
@@ -78,7 +81,9 @@ class Usual(NamedTuple):
 
 
 class PipelineSpec(ABC):
-    """For the pipeline `name`, whose `config` is its model_index.json.
+    """How one family of pipelines is encoded, sampled and trained.
+
+    It is made for the pipeline `name`, whose `config` is its model_index.json.
 
     Attributes:
         PIPELINE: its class in diffusers, by name, since importing one loads its text encoders.
@@ -106,7 +111,7 @@ class PipelineSpec(ABC):
 
     @cached_property
     def vae_config(self) -> tuple[dict[str, Any], str | None]:
-        """And its commit on the hub."""
+        """The VAE's configuration, and its commit on the hub."""
         return self.VAE.load_config(self.name, subfolder="vae", return_commit_hash=True)
 
     @cached_property
@@ -131,7 +136,7 @@ class PipelineSpec(ABC):
 
     @abstractmethod
     def usual(self) -> Usual:
-        """How its authors sample it."""
+        """The request that the model's authors recommend."""
 
     def dtype(self, device: torch.device) -> torch.dtype:
         """The precision that it is sampled in."""
@@ -156,7 +161,7 @@ class PipelineSpec(ABC):
         return vae.decode((latents * deviation + mean)[None]).sample[0].permute(1, 2, 3, 0)
 
     def load_pipeline(self, wanted: tuple[str, ...], dtype: torch.dtype, **given: Any) -> Any:
-        """With its scheduler, the `wanted` components and the `given` ones, and no others."""
+        """The pipeline with only its scheduler, the `wanted` components and the `given` ones."""
         parts = inspect.signature(self.pipeline_class.__init__).parameters.keys() - _NO_PARTS
         given = dict.fromkeys(parts - set(wanted)) | given
         with naming_damage(str(self.name)):
@@ -180,7 +185,7 @@ class PipelineSpec(ABC):
         """Latents `[channels, t, h, w]`. `options` are the same for every pipeline."""
 
     def noise_defaults(self) -> dict[str, float]:
-        """The shift that the pipeline samples at."""
+        """Training's distribution of sigmas, at the shift that the pipeline samples with."""
         kind = getattr(diffusers, self.config["scheduler"][1])
         scheduler = kind.from_pretrained(self.name, subfolder="scheduler")
         return {"shift": shift_of(scheduler), "spread": 1.0}

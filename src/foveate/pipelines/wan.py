@@ -109,7 +109,7 @@ class WanImageSpec(WanSpec):
             raise ValueError("this model takes a first frame alone; leave out --last-image")
 
     def conditions(self, encoder: Any, video: Tensor) -> Tensors:
-        """As the pipeline makes them from a first frame, and perhaps a last one."""
+        """The conditions that the pipeline would make from a clip's first and last frames."""
         if self.config.get("expand_timesteps"):
             return {}
         given = [0, -1] if self.needs_last_frame else [0]

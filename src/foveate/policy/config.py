@@ -115,7 +115,7 @@ class Config:
         if self.reuse is not None:
             check_flag("reuse", self.reuse)
         if self.reuse and self.mass is not None:
-            raise ValueError("reuse keeps a share of keys, so give it keep and not mass")
+            raise ValueError("reuse=True cannot be combined with mass; give keep instead")
 
 
 def error_budget(config: Config) -> float:

@@ -44,7 +44,10 @@ class ProfileSample:
 
 
 class Learner:
-    """`state` changes only in `step` and `load`, and is the same on every rank."""
+    """Trains the predictors and keeps the profiles of one model.
+
+    Its `state` changes only in `step` and `load`, and is the same on every rank.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class Learner:
         self._decide()
 
     def selectors(self, device: torch.device, generating: bool) -> list[Selector]:
-        """Generation cannot wait for predictors, so it does without those that are not ready."""
+        """Each block's selector. In generation, predictors that are not ready are left out."""
         if not self.learns:
             return [self.untrained] * len(self.names)
         self.state["predictors"] = self.state["predictors"].to(device)
@@ -166,7 +169,7 @@ class Learner:
             self._absorb(mean)
 
     def _mean(self, found: dict[int, Tensor], like: Tensor) -> Tensor | None:
-        """Over the ranks that saw every block. Others may have had a short video, or none."""
+        """The mean over the ranks that saw every block. Others may have had a short video."""
         whole = len(found) == len(self.names)
         if not (count := ranks.tally(whole)[0]):
             return None
@@ -183,7 +186,7 @@ class Learner:
             self.state |= {"predictors": weights.to(like), "updates": self.state["updates"] + 1}
 
     def _update(self, gradient: Tensor) -> None:
-        """Adam, with each block's rate. New tensors, since pending passes hold the old ones."""
+        """One step of Adam, at each block's rate. Pending passes keep the old tensors."""
         state, count = self.state, int(self.state["updates"])
         gradient = gradient.nan_to_num(0, 0, 0)  # a loss scaler makes some passes overflow
         mean = state["exp_avg"].to(gradient.device).lerp(gradient, 1 - _BETAS[0])
@@ -228,7 +231,7 @@ class Learner:
         return torch.tensor(recalls, device="cpu")
 
     def _decide(self) -> None:
-        """Everything that follows from the state. None stands for a block with no profile."""
+        """Derive the plans from the state. None stands for a block that has no profile yet."""
         state, blocks = self.state, len(self.names)
         self.ready: list[bool] = state["ready"].tolist() if self.learns else [False] * blocks
         self._rates = torch.tensor([_RATES[r] for r in self.ready], dtype=torch.float32)

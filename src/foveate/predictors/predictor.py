@@ -49,7 +49,7 @@ def fitted(moments: Tensor, rank: int) -> Tensor:
 
 @without_autocast
 def gradient(q: Tensor, k: Tensor, weights: Tensor, turn: int, rows: Rows = spread_rows) -> Tensor:
-    """Of the KL divergence from true to predicted attention, on sampled queries and keys.
+    """The gradient of the KL divergence from true to predicted attention, on a sample.
 
     It is written out because it runs inside an operator, where autograd is off. That also keeps
     it apart from the model's graph.

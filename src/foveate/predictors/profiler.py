@@ -72,7 +72,10 @@ def measure(view: View, others: Sequence[Layout], keep: float, tail: bool, turn:
 
 
 def _sharing(view: View, keep: float, tail: bool, turn: int) -> Tensor:
-    """By error, since a selection can hold 95% of another's mass and err twice as much."""
+    """The errors of larger groups of queries that share a selection.
+
+    Mass would mislead, since a selection can hold 95% of another's and have twice the error.
+    """
     layout, selector = view.layout, view.selector
     groups, rows = sampled_groups(layout, turn)
     tried = [

@@ -43,7 +43,9 @@ def check_request(count: int, target: float | str) -> None:
             f"the target must be decibels or one of {', '.join(PRESETS)}, not {target!r}"
         )
     if count not in (2, 3):
-        raise ValueError(f"give two or three requests, of which the last is the check, not {count}")
+        raise ValueError(
+            f"give two or three requests, not {count}; the last is used to check the result"
+        )
 
 
 class _Recorder:
@@ -167,7 +169,8 @@ def search(
         target = min(PRESETS[target][0], exact - PRESETS[target][1])
     if target >= exact:
         raise ValueError(
-            f"{target:g} dB is out of reach: two exact runs of this model reach {exact:.1f}"
+            f"{target:g} dB is out of reach: even two runs of this model with exact "
+            f"attention agree only to {exact:.1f} dB"
         )
 
     planned = Variant(prior=dataclasses.replace(prior, accuracy=Accuracy(1.0, 0.0, exact)))

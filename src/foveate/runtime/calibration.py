@@ -68,7 +68,9 @@ def load(given: "Calibration | str | os.PathLike[str]") -> Calibration:
     if isinstance(given, Calibration):
         return given
     if not isinstance(given, (str, os.PathLike)):
-        raise TypeError(f"calibration must be one, or its file, not {type(given).__name__}")
+        raise TypeError(
+            f"calibration must be the result of calibrate, or its file, not {type(given).__name__}"
+        )
     from foveate.files import read_metadata, read_tensors
 
     if not (path := Path(given)).is_file():

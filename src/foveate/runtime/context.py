@@ -100,7 +100,9 @@ class ForwardContext:
                 result = self.run_layer(call)
             elif dense is None or self.sequence.division is not None:
                 masked = Reason.MASK_HIDES_VIDEO.label({})
-                raise ValueError(f"with a group, or compiled for training: {masked}")
+                raise ValueError(
+                    f"attention cannot run on several ranks, or compiled in training: {masked}"
+                )
             else:
                 outputs, shift = without_backward(dense(*inputs, key_mask)), 0
                 result = LayerResult(outputs, dense_layer(Reason.MASK_HIDES_VIDEO))

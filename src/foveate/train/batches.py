@@ -29,7 +29,7 @@ _RECORDED = "recorded"  # the bucket of all recordings
 
 
 class Window(NamedTuple):
-    """`normal` is a draw of the standard normal, from which the sigma follows."""
+    """One training example from a clip. Its sigma follows from `normal`, a Gaussian draw."""
 
     latents: Tensor
     text: Tensor
@@ -94,7 +94,7 @@ class Batches:
         return random.Random(f"{self.settings.seed}/{bucket}/{epoch}").sample(items, len(items))
 
     def size(self, step: int) -> int:
-        """The windows that go through the model at once."""
+        """How many windows go through the model at once."""
         short = self.settings.short
         return short.batch if step <= short.steps else self.settings.batch
 
@@ -131,7 +131,7 @@ class Batches:
         return Window.of(clip, frames_cut, text, dice.gauss(), dice.getrandbits(63))
 
     def draws(self, done: int, cursors: Cursors) -> Iterator[Draw]:
-        """Those of the steps after `done`. Each is read from disk while the last one trains."""
+        """The draws of the steps after `done`. Each is read from disk while the last one trains."""
         with ThreadPoolExecutor(1) as reader:
             coming = reader.submit(self.draw, done + 1, cursors)
             for step in range(done + 1, self.settings.steps + 1):

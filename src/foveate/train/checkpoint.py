@@ -67,7 +67,7 @@ def read_progress(folder: Path) -> Progress:
 
 
 def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Frozen weights are left out: they are the base model's."""
+    """What a checkpoint stores. Frozen weights are left out, since the base model has them."""
     tensors = {}
     for name, weight in trainable(model).items():
         tensors[f"weight/{name}"] = weight.detach()
@@ -77,7 +77,7 @@ def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Te
 
 @contextmanager
 def _plainly(failure: type[Exception], what: str) -> Iterator[None]:
-    """Turns the tracebacks of all ranks into one line."""
+    """Turns the tracebacks of all ranks into a message of one line."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -80,7 +80,7 @@ def prepare(
 
 
 def _sampled_size(job: Job, run: Path, prompts: Sequence[Prompt]) -> Bucket:
-    """It also checks that the model can take the job's requests."""
+    """The size of the sampled videos. It raises if the model cannot take the requests."""
     with_image = [prompt for prompt in prompts if prompt.image]
     encoder = runs.encoder_of(job.pipeline, run, bool(with_image))
     if encoder.spec.NEEDS_IMAGE and len(with_image) < len(prompts):
@@ -112,7 +112,7 @@ def _codec(job: Job, found: Survey) -> Codec:
 
 
 def _compare(run: Path, marks: list[str]) -> None:
-    """A mended caption or a few more clips are told. Another data set is refused."""
+    """Report a few changed clips or captions, and raise if most of the data is different."""
     before = set(read_json(run / runs.CLIPS, *_FORMAT)["marks"])
     gone, new = len(before - set(marks)), len(set(marks) - before)
     if gone > len(before) / 2:

@@ -59,7 +59,7 @@ def _signals_deferred() -> Iterator[list[int]]:
 
 
 def _warn_if_killed_within(seconds: float) -> None:
-    """`seconds` are those of a step and a checkpoint, which is what a signal must leave."""
+    """Warn if torchrun would kill this rank before a step and a checkpoint of `seconds` end."""
     name, adjustable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", hasattr(LaunchConfig, "shutdown_timeout")
     left = float(os.getenv(name, _USUAL_GRACE) if adjustable else _USUAL_GRACE)
     if "TORCHELASTIC_RUN_ID" in os.environ and seconds > left:
@@ -106,7 +106,7 @@ class Loop:
         self.logged = self.saved = time.perf_counter()
 
     def _handle(self) -> Handle:
-        """For the next step, with the state that the run or the model that it began with has."""
+        """Apply Foveate for the next step, with the state of the checkpoint or the base model."""
         settings, step, base = self.settings, self.progress.step, Path(self.settings.model)
         if step < min(settings.short.steps, settings.steps):
             return self.attach(self.model, Config(dispatch="dense"))
@@ -147,7 +147,7 @@ class Loop:
             say(str(self.handle.report()))
 
     def _after(self, drawn: Draw, caught: list[int]) -> str | None:
-        """Whatever is due after a step. Returns a note for the progress bar."""
+        """Log, validate, save and sample if those are due. Returns a note for the progress bar."""
         settings, log, step = self.settings, self.settings.log, drawn.step
         overdue = time.perf_counter() - self.saved > log.checkpoint_seconds
         stop, overdue_anywhere = ranks.tally(len(caught), overdue)

@@ -57,7 +57,7 @@ def validation_loss(
     levels: int = 4,
     objective: Objective | None = None,
 ) -> float:
-    """By the family's own loss, unless an `objective` is given."""
+    """The mean loss on held-out data: the family's own, unless an `objective` is given."""
     batches = held_out_batches(corpus.held_out, corpus.encoder, settings, levels, objective)
     # Uncompiled, since a few passes would not repay another compilation.
     with torch.compiler.set_stance("force_eager"):
@@ -66,7 +66,7 @@ def validation_loss(
 
 
 def write_samples(run: Path, step: int, model: Any, corpus: Corpus, recipe: Recipe) -> None:
-    """Every rank denoises, since each holds a part of the weights. The first one writes."""
+    """Write sample videos. Every rank denoises, since each holds a shard of the weights."""
     assert corpus.encoder is not None
     sampler = Sampler({"transformer": model}, corpus.encoder, recipe)
     sampler.embed = lambda caption: load(corpus.texts[caption])

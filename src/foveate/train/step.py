@@ -41,7 +41,7 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def make_optimizer(model: nn.Module, decay: float = 0.01) -> torch.optim.Optimizer:
-    """Its rate is zero until it is set. A frozen model gets one with nothing to do."""
+    """AdamW over the trainable weights, if any. Its learning rate is zero until it is set."""
     group = {"params": list(trainable(model).values())}
     return torch.optim.AdamW([group], 0.0, (0.9, 0.99), weight_decay=decay, fused=True)
 
@@ -56,7 +56,7 @@ def loss_of(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def loss_and_gradients(model: nn.Module, batches: Sequence[Batch]) -> Tensor:
-    """The mean over `batches`, whose gradients are accumulated."""
+    """The mean loss over `batches`, whose gradients are accumulated."""
     model.zero_grad()
     losses = []
     for batch in batches:
@@ -73,7 +73,7 @@ def train_step(
     batches: Sequence[Batch],
     max_norm: float = 1.0,
 ) -> Tensor:
-    """This rank's loss and the gradient's norm before clipping, without waiting for the GPU."""
+    """Take one step without waiting for the GPU. Returns the loss and the gradient's norm."""
     loss, weights = loss_and_gradients(model, batches), optimizer.param_groups[0]["params"]
     if not weights:
         return torch.stack([loss, torch.zeros_like(loss)])

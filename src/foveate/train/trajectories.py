@@ -29,7 +29,7 @@ class Prompt(NamedTuple):
 
 
 def first_seed(seed: int) -> int:
-    """That of a job's first video. It is far from the seeds that people compare with."""
+    """The seed of a job's first video. It is far from the seeds that people compare with."""
     return 2**32 * (1 + seed % 2**30)
 
 
@@ -49,7 +49,7 @@ def requests_for(prompts: Sequence[Prompt], settings: runs.Settings) -> list[dic
 
 
 def recordings(requests: Sequence[Mapping[str, Any]], job: Job, cache: Cache) -> list[Recording]:
-    """One for each request. The pipeline loads only if the cache lacks one."""
+    """A recording for each request. The pipeline loads only if the cache lacks one."""
     settings, sampling = job.settings, job.settings.sampling
     files = (Path(each.partition("=")[2]) for each in sampling.arguments)
     facts = _model_facts(job), [cache.content(file) for file in files if file.is_file()]

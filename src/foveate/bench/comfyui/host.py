@@ -25,7 +25,7 @@ _WAN_PARTS = {
 
 
 def start(folder: Path) -> str:
-    """Make ComfyUI importable, with its default flags. It gives the version."""
+    """Make ComfyUI importable with its default flags, and return its version."""
     if not (folder / "comfy" / "samplers.py").is_file():
         raise FileNotFoundError(f"{folder} is not ComfyUI's folder")
     sys.path.insert(0, str(folder))
@@ -92,7 +92,7 @@ def sample(
     sampler: str = "euler",
     callback: Callable[..., None] | None = None,
 ) -> Tensor:
-    """What the KSampler node does, with the `simple` scheduler."""
+    """Sample as the KSampler node does, with the `simple` scheduler."""
     import comfy.sample
 
     noise = comfy.sample.prepare_noise(latents, seed)

@@ -112,7 +112,7 @@ def _unload() -> None:
 
 
 def _blocks_that_fit(template: Template, room: float) -> int:
-    """Beside the activations of sparse steps, which do not grow with the depth."""
+    """How many blocks fit beside a sparse step's activations, which do not grow with depth."""
     sizes = [_with_blocks(template, count).model_size() for count in (1, 2)]
     peak = _timed(template, _forced(_with_blocks(template, 1)), 2).peak_gib * _GIB
     _unload()
@@ -126,7 +126,7 @@ def _forced(model: Any) -> Any:
 
 
 def measure(template: Template, cap_gib: float) -> tuple[int, dict[str, Run]]:
-    """The count of blocks, and a warm run of each kind."""
+    """The number of blocks that fit, and the figures of a warm run of each kind."""
     from comfy import model_management as memory
 
     total = torch.cuda.get_device_properties().total_memory

@@ -45,7 +45,7 @@ def _easycache(threshold: float, start: float, model: Any) -> Any:
 
 
 def _sol(tau: float, start: float, model: Any) -> Any:
-    """As the Model Sparse Attention node of ComfyUI's later releases does it."""
+    """Apply Sol as the Model Sparse Attention node of ComfyUI's later releases does."""
     first_sigma = model.get_model_object("model_sampling").percent_to_sigma(start)
     sigma_of = functools.lru_cache(1)(lambda sigmas: float(sigmas[0]))  # one wait in a step
 
@@ -89,7 +89,7 @@ def all_methods() -> list[Method]:
 
 
 def subject_of(pipeline: Any, requests: Mapping[str, Mapping[str, Any]], decode: Decode) -> Subject:
-    """For a `WanPipeline` and requests with embeddings. It is sampled by Euler, at its shift."""
+    """A `WanPipeline` and its embedded prompts in ComfyUI, sampled by Euler at its shift."""
     if type(pipeline).__name__ != "WanPipeline":
         raise ValueError(f"--comfyui takes a WanPipeline, not {type(pipeline).__name__}")
     scheduler = pipeline.scheduler.config
@@ -127,7 +127,7 @@ class ComfyBench(Bench):
             block.forward = self._counted(block.forward)
 
     def warm_up(self, case: Case, method: Method | None) -> None:
-        """With all steps, so that every kernel has run."""
+        """Make a whole video, so that every kernel has run before anything is timed."""
         if (name := method and method.name) not in self._warm:
             self._warm.append(name)
             self.make(case, method, None if name == FOVEATE else 4)
