@@ -56,6 +56,17 @@ def test_every_pipeline_gives_a_lora_that_diffusers_loads(name, tmp_path):
         assert (handle.config.keep, handle.config.dispatch) == (0.05, "trained")
 
 
+@pytest.mark.parametrize("name", ["MiniMaxH3Modular", "LTX2", "HunyuanVideo15", "Wan"])
+def test_it_trains_in_bfloat16_under_autocast_as_on_a_gpu(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("foveate.devices.compute_dtype", lambda _: torch.bfloat16)
+    pipe, generate = catalogue.build(f"{name}Pipeline", torch.bfloat16)
+    request = generate.request | {"num_inference_steps": 3}
+    foveate.distil(pipe, [request], tmp_path, **QUICK)
+    lora = load_file(tmp_path / runs.LORA)
+    assert all(x.dtype == torch.float32 and x.isfinite().all() for x in lora.values())
+    assert any(x.any() for key, x in lora.items() if "lora_B" in key)
+
+
 def test_on_top_of_another_lora_the_sparse_model_comes_nearer_to_the_dense_video(tmp_path):
     pipe = families.build(wans.whole_pipeline)
     add_lora(pipe.transformer, "few_steps")
@@ -98,6 +109,8 @@ def test_it_resumes_only_the_same_job_and_exactly(tmp_path, monkeypatch):
     assert len(calls) == 6
     want = load_file(tmp_path / "whole" / runs.LORA)
     torch.testing.assert_close(load_file(out / runs.LORA), want, rtol=0, atol=0)
+    foveate.distil(pipe, requests(), out, steps=9)
+    assert len(calls) == 9
 
 
 def test_the_second_transformer_learns_alone(tmp_path):

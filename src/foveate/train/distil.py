@@ -28,7 +28,7 @@ from foveate.train.export import export
 from foveate.train.folders import check_free, held, say_progress
 from foveate.train.loop import Loop, Stopped
 from foveate.train.recording import Recording, record
-from foveate.train.settings import Given, check_resumable, settings_for_pipeline
+from foveate.train.settings import Given, check_resumable, merged, settings_for_pipeline
 from foveate.train.step import distilling
 
 _ADAPTER = "foveate_distilling"
@@ -80,33 +80,43 @@ def distil(
     if checkpoint.latest(folder) is None:
         check_free(folder)
     with held(folder), tempfile.TemporaryDirectory(prefix=partial_name(""), dir=folder) as scratch:
-        _start_or_resume(folder, own, digest_of(model).values)
+        own = _started_or_resumed(folder, own, given, digest_of(model).values)
         corpus = _recorded(cases, model, known, Cache(Path(scratch)), own)
         with torch.random.fork_rng(), torch.enable_grad(), _ready_to_train(model):
             torch.manual_seed(own.seed)
             with adapters.temporary_lora(model, known, own.lora, _ADAPTER):
-                recipe = Recipe(settings=own, base=None, pipeline=None, video=None, prompts=())
-                attach = functools.partial(apply, spec=spec)
-                loop = Loop(folder, recipe, corpus, model, attach, distilling(None, None))
-                with loop.handle:
-                    try:
-                        loop.finish()
-                    except Stopped as stop:
-                        raise KeyboardInterrupt(str(stop)) from None
-                    export(folder, model, loop.handle, type(model), own, _ADAPTER)
+                _train(folder, model, corpus, own, spec)
 
 
-def _start_or_resume(folder: Path, settings: Settings, weights: str | None) -> None:
+def _started_or_resumed(folder: Path, new: Settings, given: Given, weights: str | None) -> Settings:
+    """The `new` settings, or those of the folder's checkpoint with the `given` ones."""
+    settings = new
     if checkpoint.latest(folder) is not None:
         if not (folder / _RECIPE).is_file():
             raise FileExistsError(f"{folder} was not written by distil; choose another folder")
         stored = read_json(folder / _RECIPE, *_FORMAT)
-        check_resumable(folder, Settings.parse(stored["settings"]).model_dump(), settings)
+        before = Settings.parse(stored["settings"]).model_dump()
+        check_resumable(folder, before, settings := Settings.parse(merged(before, given)))
         if stored["weights"] != weights:
             raise ValueError(f"{folder} was started with other weights; choose another folder")
         say_progress(folder, settings.steps)
     content = {"settings": settings.model_dump(mode="json"), "weights": weights}
     write_json(folder / _RECIPE, *_FORMAT, content)
+    return settings
+
+
+def _train(
+    folder: Path, model: Any, corpus: Corpus, settings: Settings, spec: ModelSpec | None
+) -> None:
+    recipe = Recipe(settings=settings, base=None, pipeline=None, video=None, prompts=())
+    attach = functools.partial(apply, spec=spec)
+    loop = Loop(folder, recipe, corpus, model, attach, distilling(None, None))
+    with loop.handle:
+        try:
+            loop.finish()
+        except Stopped as stop:
+            raise KeyboardInterrupt(str(stop)) from None
+        export(folder, model, loop.handle, type(model), settings, _ADAPTER)
 
 
 def _recorded(

@@ -30,6 +30,10 @@ def write_report(
     image = image if results is None else results["videos"][0].get("image")
     prepare_output(out)
     if not (model := runs.find_model(str(run))).sampling.follows_spec(model.pipeline):
+        if points:
+            raise ValueError(
+                "--query is only for runs of Wan, HunyuanVideo and CogVideoX pipelines"
+            )
         pictures = {"image": image, "last_image": last_image}
         return _write_without_gaze(run, out, compared, pictures)
     sampler = load_sampler(str(run), image=image is not None)
@@ -52,10 +56,8 @@ def _write_without_gaze(
     """For a pipeline that diffusers loads whole, whose tokens' places in pixels are not known."""
     if compared is None:
         video = {name: path for name, path in pictures.items() if path is not None}
-        subject, compared = (
-            load_subject(str(run), own_prompts(str(run))[:2], 0, video),
-            run / runs.COMPARISON,
-        )
+        subject = load_subject(str(run), own_prompts(str(run))[:2], 0, video)
+        compared = run / runs.COMPARISON
         compare.compare_subject(subject, subject.config, Variant(), compared)
     results, lines = compare.load(compared), read_metrics(run / runs.METRICS)
     write_page(out, run.resolve().name, results, compare.shown_videos(compared, results), lines, ())

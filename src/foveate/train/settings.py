@@ -34,6 +34,8 @@ _WITHOUT_SPEC: Given = {
     "data": {"sizes": PipelineSpec.SIZES, "frames": PipelineSpec.LENGTHS},
     "checkpointing": True,
 }
+# A block would compile again for each length of prompt, and sample videos need a `Sampler`.
+_FOR_WHOLE_PIPELINES: Given = {"compile": False, "log": {"sample_every": 0}}
 _SPARSE: Given = {"keep": DEFAULT_KEEP, "selector": "learned", "dispatch": "sparse"}
 
 
@@ -131,13 +133,10 @@ def _defaults(model: str | Model, tune: str) -> Given:
     }
 
 
-def _for_distilling(pipeline: str | None, is_whole: bool, defaults: Given, given: Given) -> Given:
-    """Prompts are sampled at the first size and the longest length that are `given` for clips.
-
-    The `defaults` name the model. `is_whole` says that it has no `PipelineSpec` in any case.
-    """
+def _for_distilling(defaults: Given, given: Given) -> Given:
+    """Prompts are sampled at the first size and the longest length that are `given` for clips."""
     found = merged(defaults, {"attention": {"dispatch": "sparse", "taper": 100}, "weight_decay": 0})
-    asked = Settings.parse(merged(found, given, {"model": defaults["model"]}))
+    asked = Settings.parse(merged(found, given))
     found |= {"learning_rate": _DISTILLING_RATES[asked.tune], "decay_steps": 2 * asked.steps // 3}
     chosen = merged({}, given).get("data", {})
     size = (
@@ -146,20 +145,24 @@ def _for_distilling(pipeline: str | None, is_whole: bool, defaults: Given, given
         else {}
     )
     size |= {"frames": max(asked.data.frames)} if "frames" in chosen else {}
-    found = merged(found, {"sampling": size})
-    if is_whole or not asked.sampling.follows_spec(pipeline):
-        # A block would compile again for each length of prompt.
-        return merged(found, {"compile": False, "log": {"sample_every": 0}})
+    return merged(found, {"sampling": size})
+
+
+def _for_sampling(pipeline: str | None, sampling: runs.Sampling) -> Given:
+    """The defaults for distilling that depend on how the pipeline is run."""
+    if not sampling.follows_spec(pipeline):
+        return _FOR_WHOLE_PIPELINES
     # The model is called as often without its prompt as with it, or else never.
-    guided = spec_for(pipeline).TAKES_NEGATIVE and asked.sampling.guidance != 1
-    return merged(found, {"uncaptioned": 0.5 * guided})
+    return {"uncaptioned": 0.5 * (spec_for(pipeline).TAKES_NEGATIVE and sampling.guidance != 1)}
 
 
 def settings_for_pipeline(name: str, given: Given) -> Settings:
     """The settings for distilling a LoRA in a pipeline that is loaded already."""
-    defaults = _WITHOUT_SPEC | {"model": name, "tune": "lora", "distil": True, "steps": 1000}
+    defaults = (
+        _WITHOUT_SPEC | _FOR_WHOLE_PIPELINES | {"model": name, "tune": "lora", "distil": True}
+    )
     defaults |= {"learning_rate": 0.0, "attention": _SPARSE}
-    settings = Settings.parse(merged(_for_distilling(None, True, defaults, given), given))
+    settings = Settings.parse(merged(_for_distilling(defaults, given), given))
     _check_attention(settings)
     return settings
 
@@ -175,9 +178,9 @@ def new_job(given: Given) -> Job:
     if given.get("distil"):
         if isinstance(model, str) or tune == "predictors":
             raise ValueError("distilling needs a trained --model, and --tune lora or full")
-        defaults = _for_distilling(
-            model.pipeline, False, {**defaults, "model": name, "tune": tune}, given
-        )
+        defaults = _for_distilling({**defaults, "model": name, "tune": tune}, given)
+        sampling = Settings.parse(merged(defaults, given)).sampling
+        defaults = merged(defaults, _for_sampling(model.pipeline, sampling))
     if given.get("fp8") or given.get("offload") == "all":
         defaults = {**defaults, "compile": False}
     if given.get("fp8") or given.get("offload", "none") != "none":
