@@ -14,7 +14,7 @@ import pytest
 import foveate
 from foveate.fidelity import psnr
 from foveate.ops.backends import HOPPER
-from foveate.policy import costs, fitted
+from foveate.policy import costs, fitted, generation
 from foveate.runtime.report import RequestReport
 from tests import oracle
 
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 
 @pytest.fixture(scope="module")
 def generate():
-    """A function from a count of steps, and any PSNR to calibrate for, to an `Outcome`."""
+    """A function that gives the `Outcome` for a count of steps, any target PSNR and settings."""
     if not (folder := os.environ.get("FOVEATE_TEST_BED")):
         pytest.skip("needs a trained model's folder in FOVEATE_TEST_BED")
 
@@ -44,8 +44,8 @@ def generate():
     def sample(steps):
         return pipe(**request(PROMPT, steps)).frames[0]
 
-    def outcome(steps, target=None):
-        want, settings = dense(steps), {}
+    def outcome(steps, target=None, **settings):
+        want = dense(steps)
         if target is not None:
             requests = [request(prompt, steps) for prompt in (3, 21)]
             settings["calibration"] = foveate.calibrate(pipe, requests, target, decode=codec.decode)
@@ -74,6 +74,17 @@ def test_the_default_is_close_to_dense_and_says_how_close(
     generate, steps, least_psnr, least_speedup
 ):
     check(generate(steps), least_psnr, least_speedup)
+
+
+def test_the_sensitivity_is_the_models_however_many_steps_are_computed(generate, monkeypatch):
+    def sensitivity(**settings):
+        generate(20, dispatch="dense", reuse=True, **settings)
+        return found[-1]
+
+    found, real = [], generation.sensitivity_of
+    monkeypatch.setattr(fitted, "MOST_SENSITIVITY", 100)
+    monkeypatch.setattr(generation, "sensitivity_of", lambda x: found.append(real(x)) or found[-1])
+    assert sensitivity(tolerance=0.01) == pytest.approx(sensitivity(tolerance=0.3), rel=0.2)
 
 
 def test_the_check_fails_if_attentions_error_is_priced_27_times_too_low(generate, monkeypatch):

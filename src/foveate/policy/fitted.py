@@ -98,3 +98,9 @@ magnified them."""
 
 LARGEST_FALL = 2.0
 """One sparse call lowers the squared error that is expected of a head by at most this factor."""
+
+# Fitted on both test beds at 1,280 tokens: 20 steps without CFG and 40 with it, five prompts.
+
+SHORT_GAP, SHORT_GAP_GROWTH = 0.5, 0.8
+"""Below this gap between computed steps, a miss grows with this further power of the gap. The fit
+made the three presets measure the same sensitivity for one prompt, and used no true error."""

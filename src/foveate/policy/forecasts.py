@@ -123,6 +123,16 @@ class Forecasts:
         growth = max(_miss_growth(*self.computed[-2:]), 1e-9)
         return replace(self, roughness=math.sqrt(mean_square) / growth)
 
+    def roughness_over_long_gaps(self) -> float | None:
+        """The roughness that the last miss would have shown if its gap had not been short.
+
+        Close steps are almost on a line, however strongly the model magnifies an error.
+        """
+        if self.roughness is None:
+            return None
+        shortness = min(1.0, max(_gap(*self.computed[-2:]), 1e-9) / fitted.SHORT_GAP)
+        return self.roughness / shortness**fitted.SHORT_GAP_GROWTH
+
     def error(self) -> float:
         """What the forecasts before the last computed step did to the final latents."""
         if not self.skipped_distance or self.roughness is None:
@@ -168,8 +178,12 @@ def _even_position(sigmas: Array) -> Array:
 
 def _miss_growth(start: float, end: float) -> float:
     """A forecast from one sigma to another misses by this much, times the roughness."""
+    return _gap(start, end) ** fitted.MISS_GROWTH
+
+
+def _gap(start: float, end: float) -> float:
     first, second = _even_position(np.array([start, end]))
-    return float(max(first - second, 0) ** fitted.MISS_GROWTH)
+    return float(max(first - second, 0))
 
 
 def _between(start: float, end: float) -> float:

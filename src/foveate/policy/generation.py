@@ -264,9 +264,9 @@ def learn(
     """
     before, forecasts = history.forecasts, history.forecasts.with_miss(miss)
     roughness = history.roughness
-    if forecasts.roughness is not None:
+    if (found := forecasts.roughness_over_long_gaps()) is not None:
         by_cfg = max(1.0, float(np.linalg.norm(guidance))) ** fitted.GUIDED_ROUGHNESS
-        roughness += ((forecasts.computed[-1], forecasts.roughness / by_cfg),)
+        roughness += ((forecasts.computed[-1], found / by_cfg),)
     return History(
         history.start,
         forecasts,
