@@ -194,7 +194,7 @@ def test_bench_keeps_its_cases_when_memory_runs_out_in_the_step(foveate, tmp_pat
         ("plan --model huge", "one of tiny"),
         ("plan --cluster absent.json", "absent.json does not exist"),
         ("plan --keep 2", "keep must be in"),
-        ("cluster", "by torchrun"),
+        ("cluster", "with torchrun"),
         ("bench --grid 21x45", "must look like"),
         ("bench --grid 1x2x3", "at least 128 tokens"),
         ("bench --show absent.json", "absent.json"),

@@ -111,7 +111,7 @@ def test_overwriting_inputs_and_outputs_leaves_the_cache_intact():
         ({"tolerance": "quick"}, "one of careful, balanced, fast"),
         ({"cache_gib": -1}, "cache_gib must be a number"),
         ({"offload_gib": "8"}, "offload_gib must be a number"),
-        ({"reuse": True, "mass": 0.9}, "keep and not mass"),
+        ({"reuse": True, "mass": 0.9}, "give keep instead"),
     ],
 )
 def test_wrong_settings_are_refused(options, message):

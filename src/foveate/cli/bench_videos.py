@@ -26,7 +26,8 @@ def compare(
 
     if (cluster is None) != (ranks.count() == 1) or (cluster and calibration):
         raise ValueError(
-            "--cluster needs torchrun, torchrun needs --cluster, and neither takes --calibration"
+            "--cluster needs several ranks under torchrun, and those need --cluster; neither "
+            "takes --calibration"
         )
     compiles = best_device().type == "cuda" and not cluster if compiles is None else compiles
     about = {"pipeline": pipeline, "video": video, "compiled": compiles}
