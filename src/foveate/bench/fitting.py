@@ -7,7 +7,6 @@ plans are replaced by those that fill the cache and then use it.
 import copy
 import dataclasses
 import functools
-import gc
 import json
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ import transformers
 from accelerate import init_empty_weights
 from torch import nn
 
+from foveate.bench.timing import memory_cap
 from foveate.data.encoders import Pretrained
 from foveate.devices import best_device, compute_dtype, synchronized_time
 from foveate.generate.additions import Additions
@@ -146,22 +146,6 @@ def _filling(plan: StepPlan, step: int) -> StepPlan:
 
 class _Stopped(Exception):
     pass
-
-
-@contextmanager
-def memory_cap(gib: float | None) -> Iterator[None]:
-    """Begin with an empty allocator, which may take at most so much of any GPU."""
-    if (device := best_device()).type != "cuda":
-        yield
-        return
-    whole = torch.cuda.get_device_properties(device).total_memory
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / whole) if gib else 1.0)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from foveate.bench import fitting, step
 from foveate.bench.projection import SHAPES, Setup, Shape, project
+from foveate.bench.timing import memory_cap
 from foveate.data.runs import Lora
 from foveate.devices import best_device, capacity
 from foveate.integrations.apply import apply
@@ -18,10 +19,12 @@ from foveate.pipelines import spec_for
 from foveate.policy.cluster import Cluster
 from foveate.train import weights
 from foveate.train.adapters import add_lora
+from foveate.train.presets import Preset
 from foveate.train.step import Batch, distilling, make_optimizer, train_step
 
 KEEP = 0.1
-_TEXT = 512, 4096  # the tokens and the width of Wan's
+_TEXT = step.WAN_1_3B.text_tokens, step.WAN_1_3B.text_dim
+_CHANNELS = 16
 _USABLE = 0.85  # of the GPU's memory, since the projection leaves out the allocator's waste
 _480P = 21, 30, 52
 
@@ -74,8 +77,8 @@ def with_blocks_that_fit(case: Case) -> Case:
 
 def _model(case: Case, text_width: int) -> Any:
     shape, device = case.shape, best_device()
-    config = {"num_layers": shape.blocks, "ffn_dim": shape.ffn_dim, "text_dim": text_width}
-    config |= {"num_attention_heads": shape.heads, "attention_head_dim": shape.head_dim}
+    preset = Preset(shape.blocks, shape.heads, shape.head_dim, shape.ffn_dim, settings={})
+    config = preset.config(_CHANNELS, text_width)
     if case.cap_gib is None:
         with device:
             model = WAN.model_class(**config)
@@ -98,7 +101,7 @@ def _first_block_alone(model: Any) -> Iterator[None]:
 def measure(case: Case, text: tuple[int, int] = _TEXT) -> Iterator[Row]:
     """A dense and a sparse step and, for a LoRA, a distilling one. Each is timed once."""
     device = best_device()
-    with fitting.memory_cap(case.cap_gib), fastest_dense():
+    with memory_cap(case.cap_gib), fastest_dense():
         model = _model(case, text[1])
         (batch,) = step.random_batch(case.grid, *text, device)
         optimizer, kinds = make_optimizer(model), {"dense": batch, "sparse": batch}

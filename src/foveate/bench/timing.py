@@ -1,12 +1,16 @@
 """The memory that a call takes, the kernels that it runs, and the host's time for it."""
 
+import gc
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from statistics import median
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+from foveate.devices import best_device
 
 _STAGES = {
     "_pool": "pooling",
@@ -48,6 +52,22 @@ class PeakMemory:
     def __exit__(self, *_: object) -> None:
         if self.on_gpu:
             self.gib = (torch.cuda.max_memory_allocated() - self.before) / 2**30
+
+
+@contextmanager
+def memory_cap(gib: float | None) -> Iterator[None]:
+    """A context in which PyTorch may allocate at most `gib` of the GPU, if there is one."""
+    if (device := best_device()).type != "cuda":
+        yield
+        return
+    whole = torch.cuda.get_device_properties(device).total_memory
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / whole) if gib else 1.0)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def stages(call: Callable[[], object], repeats: int) -> dict[str, float]:

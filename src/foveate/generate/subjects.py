@@ -41,21 +41,18 @@ class Case(NamedTuple):
         about: its `prompt`, `seed`, `steps` and size, as far as they are known.
         denoise: runs it, in its own count of steps or in another.
         decode: turns what that gave into the video.
+        run_alone: runs it so that a hook can see the transformer's calls. It needs no other rank,
+            and decodes only if the pipeline insists on that.
         prepare: does beforehand what is to be no part of its time.
         decodes_on_all_ranks: the ranks share the work of `decode`, so each must call it.
-        run_alone: runs it on this rank alone, with no decoding that the pipeline can leave out.
     """
 
     about: dict[str, Any]
     denoise: Callable[[int | None], Tensor]
     decode: Decode
+    run_alone: Callable[[], object]
     prepare: Callable[[], object] = lambda: None
     decodes_on_all_ranks: bool = False
-    run_alone: Callable[[], object] | None = None
-
-    def without_result(self) -> None:
-        """Make the transformer's calls, for a hook to see."""
-        self.run_alone() if self.run_alone else self.denoise(None)
 
     def video(self, steps: int | None = None) -> Tensor:
         return self.finish(self.denoise(steps))
@@ -100,6 +97,7 @@ def of_sampler(
             dataclasses.asdict(request),
             denoise,
             decode,
+            functools.partial(denoise, None),
             functools.partial(sampler.prepare, request),
             together,
         )
@@ -172,7 +170,7 @@ def _case(
 
     about = {name: request.get(key) for key, name in _ABOUT.items()}
     about |= {"prompt": about["prompt"] or f"request {seed + 1}", "seed": generator.initial_seed()}
-    return Case(about, denoise, decode or _as_bytes, run_alone=run_alone)
+    return Case(about, denoise, decode or _as_bytes, run_alone)
 
 
 def _as_bytes(frames: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """`foveate.ModelSpec`: the little that Foveate must be told of a model, and what it infers."""
 
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,6 +60,14 @@ class ModelSpec:
             raise ValueError(f"video must be 'first', 'last' or a function, not {self.video!r}")
         if not callable(self.noise):
             raise TypeError(f"noise must be a function, not {self.noise!r}")
+
+
+def named_arguments(
+    forward: inspect.Signature, model: nn.Module, args: tuple[object, ...], kwargs: Arguments
+) -> Arguments:
+    """A call's arguments by name. It raises a TypeError if `forward` does not take them."""
+    _, *named = forward.bind(model, *args, **kwargs).arguments.items()
+    return dict(named)
 
 
 def modules_at(model: nn.Module, path: str) -> dict[str, nn.Module]:

@@ -24,7 +24,14 @@ from foveate.integrations.intercept import Intercepted, intercepted, interceptin
 from foveate.integrations.models import KnownModel
 from foveate.integrations.pipeline import BranchNames, PipelineCall, label_of, running_pipeline
 from foveate.integrations.projections import read_importance
-from foveate.integrations.spec import Arguments, ModelSpec, grid_of, heads_of, self_attentions
+from foveate.integrations.spec import (
+    Arguments,
+    ModelSpec,
+    grid_of,
+    heads_of,
+    named_arguments,
+    self_attentions,
+)
 from foveate.policy.importance import Importance
 from foveate.runtime.call import LAST, ModelCall
 from foveate.runtime.model import ModelInfo
@@ -170,10 +177,9 @@ class Transformer:
     @torch.compiler.disable
     def _named(self, args: tuple[object, ...], kwargs: Arguments) -> Arguments | None:
         try:
-            _, *named = self._signature.bind(self.module, *args, **kwargs).arguments.items()
+            return named_arguments(self._signature, self.module, args, kwargs)
         except TypeError:
             return None
-        return dict(named)
 
     @torch.compiler.disable
     def _begin(

@@ -123,7 +123,7 @@ def _recorded(
     cases: list[Case], model: Any, spec: ModelSpec, cache: Cache, settings: Settings
 ) -> Corpus:
     def recording(number: int) -> Recording:
-        denoise = cases[number].without_result
+        denoise = cases[number].run_alone
         return Recording(cache.entry((number,), lambda: record(model, spec, denoise, number)))
 
     found = shared_out(trajectories.SAMPLING, [*range(len(cases))], recording)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from foveate.data.cache import load
-from foveate.integrations.spec import Arguments, ModelSpec, grid_of
+from foveate.integrations.spec import Arguments, ModelSpec, grid_of, named_arguments
 from foveate.pipelines.spec import Tensors
 
 _MOST_STEPS = 8  # that are kept of one video, since neighbouring steps teach much the same
@@ -55,16 +55,14 @@ def record(model: nn.Module, spec: ModelSpec, denoise: Callable[[], object], see
     distinct: dict[str, Tensor] = {}
 
     def note(module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> None:
-        _, *named = signature.bind(module, *args, **kwargs).arguments.items()
-        given, used = dict(named), dict[str, Tensor]()
+        given, used = named_arguments(signature, module, args, kwargs), dict[str, Tensor]()
 
         def store(x: Tensor) -> dict[str, object]:
             # Some models take their positions on the CPU, and their latents on the GPU.
             on_cpu = x.is_cpu and not given[spec.latents].is_cpu
-            name = _name_of(
-                x := torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
-            )
-            used[name] = distinct.setdefault(name, x)
+            copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
+            name = _name_of(copy)
+            used[name] = distinct.setdefault(name, copy)
             return {"tensor": name, "cpu": on_cpu}
 
         if [sigma := float(spec.noise(model, given))] != sigmas[-1:]:

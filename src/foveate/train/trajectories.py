@@ -50,7 +50,7 @@ def requests_for(prompts: Sequence[Prompt], settings: runs.Settings) -> list[dic
 
 def recordings(requests: Sequence[Mapping[str, Any]], job: Job, cache: Cache) -> list[Recording]:
     """A recording for each request. The pipeline loads only if the cache lacks one."""
-    settings, sampling = job.settings, job.settings.sampling
+    settings, sampling, known = job.settings, job.settings.sampling, job.known_model()
     files = (Path(each.partition("=")[2]) for each in sampling.arguments)
     facts = _model_facts(job), [cache.content(file) for file in files if file.is_file()]
 
@@ -62,8 +62,8 @@ def recordings(requests: Sequence[Mapping[str, Any]], job: Job, cache: Cache) ->
 
     def sample(number: int) -> Mapping[str, Any]:
         model = getattr(subject().pipeline, SLOTS[settings.transformer - 1])
-        denoise = subject().cases[number].without_result
-        return record(model, job.known_model(), denoise, requests[number]["seed"])
+        denoise = subject().cases[number].run_alone
+        return record(model, known, denoise, requests[number]["seed"])
 
     def recording(number: int) -> Recording:
         request = dict(requests[number])

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from foveate.bench.comfyui import host
+from foveate.bench.timing import memory_cap
 from foveate.integrations.comfyui.nodes import Foveate
 from foveate.integrations.comfyui.sampling import KEY
 from foveate.policy.layer_history import PROBE_KEEP
@@ -134,19 +135,18 @@ def measure(template: Template, cap_gib: float) -> tuple[int, dict[str, Run]]:
     # As with --reserve-vram and --highvram.
     memory.EXTRA_RESERVED_VRAM = total - cap_gib * _GIB + _RESERVED
     memory.vram_state = memory.VRAMState.HIGH_VRAM
-    torch.cuda.set_per_process_memory_fraction(cap_gib * _GIB / total)
     try:
-        blocks = _blocks_that_fit(template, cap_gib * _GIB - _RESERVED)
-        plain = _with_blocks(template, blocks)
-        models = {
-            "without the node": plain,
-            "every step sparse": _forced(plain),
-            "no saving allowed": Foveate().patch(plain, "1e-6")[0],
-        }
-        for model in models.values():
-            _timed(template, model, 2)
-        return blocks, {name: _timed(template, model) for name, model in models.items()}
+        with memory_cap(cap_gib):
+            blocks = _blocks_that_fit(template, cap_gib * _GIB - _RESERVED)
+            plain = _with_blocks(template, blocks)
+            models = {
+                "without the node": plain,
+                "every step sparse": _forced(plain),
+                "no saving allowed": Foveate().patch(plain, "1e-6")[0],
+            }
+            for model in models.values():
+                _timed(template, model, 2)
+            return blocks, {name: _timed(template, model) for name, model in models.items()}
     finally:
         memory.EXTRA_RESERVED_VRAM, memory.vram_state = before
-        torch.cuda.set_per_process_memory_fraction(1.0)
         _unload()

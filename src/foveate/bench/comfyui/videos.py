@@ -108,7 +108,8 @@ def subject_of(pipeline: Any, requests: Mapping[str, Mapping[str, Any]], decode:
             return model.model.process_latent_in(latents)[0]  # as diffusers' pipeline gives them
 
         about = {"label": label, "frames": frames, "height": height, "width": width}
-        return Case(about, denoise, lambda latents: decode(latents.to(best_device())))
+        run_alone = functools.partial(denoise, None)
+        return Case(about, denoise, lambda latents: decode(latents.to(best_device())), run_alone)
 
     def accelerated(*_: object) -> Any:
         raise TypeError("in ComfyUI, Foveate is applied by its node")
