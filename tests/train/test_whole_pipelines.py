@@ -142,6 +142,12 @@ def test_a_modular_pipeline_may_keep_its_parts_elsewhere(folders, tmp_path):
     assert (tmp_path / "run" / runs.LORA).is_file()
 
 
+def test_an_argument_may_be_a_text_that_is_too_long_for_a_path(folders, tmp_path):
+    sampling = {"arguments": [SKIPPED_BLOCKS, "negative_prompt=" + "blue " * 80]}
+    train(None, tmp_path, job(folders, "ltx2", {"sampling": sampling}), prompts=["cat"])
+    assert (tmp_path / runs.LORA).is_file()
+
+
 def in_ranks(folder, given):
     with ranks.launched(120):
         train(None, folder, given | {"accumulate": 1}, prompts=["cat", "red", "blue"])

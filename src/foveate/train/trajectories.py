@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foveate.data import parts, runs
+from foveate.data import parts, pictures, runs
 from foveate.data.cache import Cache
 from foveate.data.clips import shared_out
+from foveate.data.manifest import VIDEO_SUFFIXES
 from foveate.devices import best_device, compute_dtype
 from foveate.generate.loading import load_requests
 from foveate.generate.subjects import Subject
@@ -51,7 +52,11 @@ def requests_for(prompts: Sequence[Prompt], settings: runs.Settings) -> list[dic
 def recordings(requests: Sequence[Mapping[str, Any]], job: Job, cache: Cache) -> list[Recording]:
     """A recording for each request. The pipeline loads only if the cache lacks one."""
     settings, sampling, known = job.settings, job.settings.sampling, job.known_model()
-    files = (Path(each.partition("=")[2]) for each in sampling.arguments)
+    values = (Path(each.partition("=")[2]) for each in sampling.arguments)
+    # Only pictures and videos are read as files. Other values may be too long to be a path.
+    files = (
+        path for path in values if path.suffix.lower() in (*pictures.SUFFIXES, *VIDEO_SUFFIXES)
+    )
     facts = _model_facts(job), [cache.content(file) for file in files if file.is_file()]
 
     @functools.cache
