@@ -165,7 +165,7 @@ SAMPLING = ATTENTION | {
         float | None, _attention(help="How many GiB of GPU memory the attention cache may take.")
     ],
     "offload_gib": Annotated[
-        float | None, _attention(help="How many GiB of host memory it may take beyond that.")
+        float | None, _attention(help="How many GiB of CPU memory that cache may also take.")
     ],
     "split_guidance": Annotated[
         bool | None, _ranks("--split-guidance", help="Run each CFG branch on half of the ranks.")

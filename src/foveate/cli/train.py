@@ -70,7 +70,7 @@ def train(
     images: Annotated[
         Path | None,
         _distilling(
-            "The same for image-to-video: a folder of captioned pictures, or its manifest."
+            "Distil an image-to-video model on the captioned pictures in this folder or manifest."
         ),
     ] = None,
     sampling_steps: Annotated[
@@ -93,8 +93,8 @@ def train(
     offload: Annotated[
         str | None,
         _memory(
-            "What waits in host memory: none (the default), activations, or all, which is the "
-            "activations and the frozen weights."
+            "What to keep in CPU memory to save GPU memory: none (the default), activations, or "
+            "all. With all, both the activations and the frozen weights are kept there."
         ),
     ] = None,
     timeout: options.Timeout = None,

@@ -42,7 +42,7 @@ def spec_for(name: str | None, image: bool = False) -> PipelineSpec:
     if (kind := config.get("_class_name")) not in SPECS:
         raise ValueError(
             f"{name} is a {kind}, and Foveate does not know how to encode clips for it or what "
-            f"its loss is; it knows that for {', '.join(SPECS)}. You can distil this model "
+            f"its loss is. Only {', '.join(SPECS)} can train on clips. You can distil this model "
             "without clips, with `foveate train --prompts` or `--images`. To fine-tune it, call "
             "foveate.apply(transformer) in your own loop, as 'In a training loop' in "
             "docs/library.md shows"

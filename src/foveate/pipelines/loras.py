@@ -105,7 +105,7 @@ def _load_into(pipeline: Any, transformer: int, path: Path, adapter: str) -> lis
         options |= {"load_into_transformer_2": True} if transformer == 2 else {}
         pipeline.load_lora_weights(source, adapter, **options)
         return keys
-    # Such a pipeline, as HunyuanVideo 1.5's, converts no other names than diffusers' own.
+    # HunyuanVideo 1.5's pipeline has no loader. The model's own takes only diffusers' key names.
     file = path / LORA_WEIGHT_NAME_SAFE if path.is_dir() else path
     model = getattr(pipeline, SLOTS[transformer - 1])
     model.load_lora_adapter(file.parent, adapter_name=adapter, weight_name=file.name)

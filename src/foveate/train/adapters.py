@@ -29,8 +29,8 @@ def check_other_loras(model: nn.Module) -> None:
     layers = (layer for layer in model.modules() if hasattr(layer, "merged_adapters"))
     if any(layer.merged or layer.disable_adapters for layer in layers):
         raise ValueError(
-            "the pipeline has a LoRA that is fused or disabled, which peft cannot train beside; "
-            "call unload_lora_weights(), which keeps what was fused"
+            "the pipeline has a LoRA that is fused or disabled, so peft cannot train another one. "
+            "Call unload_lora_weights() first; a fused LoRA then stays in the weights"
         )
 
 

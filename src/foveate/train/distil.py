@@ -48,7 +48,7 @@ def distil(
     spec: ModelSpec | None = None,
     **settings: object,
 ) -> None:
-    """Train a LoRA with which sparse attention gives the videos that the pipeline gives now.
+    """Train a LoRA that makes the pipeline's sparse-attention videos match its dense ones.
 
     The pipeline samples each request while its transformer's calls are recorded, and the LoRA is
     trained on those calls. The pipeline's weights and LoRAs are left as they were.
@@ -132,18 +132,19 @@ def _recorded(
 
 
 def _check_not_streamed(model: Any) -> None:
-    """These ways of offloading take a layer's weights away before its backward pass."""
+    """Refuse group and sequential offloading, which remove weights before the backward pass."""
     hooks = (getattr(vars(each).get("_diffusers_hook"), "hooks", ()) for each in model.modules())
     if any("group_offloading" in each for each in hooks) or model.device.type == "meta":
         raise ValueError(
-            "a transformer that is offloaded by groups or by layers cannot be trained; use "
-            "enable_model_cpu_offload(), or `foveate train --offload all`"
+            "a transformer that is offloaded by groups or by layers (group or sequential "
+            "offloading) cannot be trained; use enable_model_cpu_offload(), or "
+            "`foveate train --offload all`"
         )
 
 
 @contextmanager
 def _ready_to_train(model: Any) -> Iterator[None]:
-    """On the GPU, and with its activations recomputed if it can do that."""
+    """Move the model to the GPU and turn on gradient checkpointing, and undo both afterwards."""
     with ExitStack() as undo:
         undo.callback(model.to, model.device)
         model.to(best_device())

@@ -81,6 +81,9 @@ def _write_for_comfyui(
     if (naming := comfyui_loras.NAMINGS.get(kind.__name__)) is None:
         return
     if unknown := comfyui_loras.uncovered_layers(weights):
-        say(f"ComfyUI's name for {unknown[0]} is not known, so its copy of the LoRA may lack it")
+        say(
+            f"Foveate does not know ComfyUI's name for the layer {unknown[0]}, so ComfyUI may "
+            "ignore that part of the LoRA"
+        )
     (file := folder / runs.COMFYUI_LORA).parent.mkdir()
     comfyui_loras.save(naming, weights, (lora.alpha or lora.rank) / lora.rank, file)

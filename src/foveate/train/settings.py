@@ -215,7 +215,9 @@ def _check(job: Job) -> None:
     elif job.pipeline is None:
         raise ValueError("a model with the built-in codec takes no --pipeline or --argument")
     elif settings.log.sample_every:
-        raise ValueError("log.sample_every must be 0 for a pipeline that diffusers loads whole")
+        raise ValueError(
+            "Foveate cannot make sample videos while training this pipeline; set log.sample_every=0"
+        )
     known = job.known_model()
     if settings.tune == "lora":
         check_takes_lora(known.model_class)
