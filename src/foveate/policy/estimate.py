@@ -18,19 +18,34 @@ _LAST_USEFUL_SIGMA = 0.3  # below it the outputs of every model are rough
 
 
 class Spent(NamedTuple):
-    """Errors of steps, summed as they add up: `forecasts` squared, `attention` to `STEP_POWER`."""
+    """The errors of steps, summed in the ways in which they add up.
+
+    Attributes:
+        forecasts: the sum of the forecasts' squared errors, since those are independent.
+        attention: the sum of attention's errors, which are much alike from step to step.
+        budgeted: the same errors as the budget counts them, each to `STEP_POWER`.
+    """
 
     forecasts: float = 0.0
     attention: float = 0.0
+    budgeted: float = 0.0
 
     def plus(self, of_forecasts: float, of_attention: float) -> "Spent":
         return Spent(
-            self.forecasts + of_forecasts**2, self.attention + of_attention**fitted.STEP_POWER
+            self.forecasts + of_forecasts**2,
+            self.attention + of_attention,
+            self.budgeted + of_attention**fitted.STEP_POWER,
         )
 
-    def square(self, gain: float = 1.0) -> float:
-        """`gain` is that of the forecasts."""
-        return gain**2 * self.forecasts + self.attention ** (2 / fitted.STEP_POWER)
+    def budget_used(self) -> float:
+        """The squared error that counts against the square of the tolerance."""
+        return self.forecasts + self.budgeted ** (2 / fitted.STEP_POWER)
+
+    def final_square(self, tokens: int | None) -> float:
+        """The squared error in the final latents of a video of `tokens`, at a sensitivity of 1."""
+        by_size = min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1.0
+        of_forecasts = (fitted.FORECAST_GAIN * by_size) ** 2 * self.forecasts
+        return of_forecasts + (fitted.SUMMED_ATTENTION_GAIN * self.attention) ** 2
 
 
 class Accuracy(NamedTuple):
@@ -84,12 +99,6 @@ def sensitivity_of(roughness: Sequence[tuple[float, float]]) -> float:
     sigmas, values = np.array(useful).T
     found = np.interp(fitted.ROUGHNESS_SIGMA, sigmas, values) / fitted.USUAL_ROUGHNESS
     return float(np.clip(found, fitted.LEAST_SENSITIVITY, fitted.MOST_SENSITIVITY))
-
-
-def forecast_gain(tokens: int | None) -> float:
-    """The forecasts' error in a video of so many `tokens`, over the one that plans assume."""
-    by_size = min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1.0
-    return fitted.FORECAST_GAIN * by_size
 
 
 class Estimate(NamedTuple):

@@ -66,7 +66,7 @@ LEAST_STREAM_VARIANCE = 0.02
 
 STEP_GAIN, STEP_GROWTH, STEP_POWER = 1.75, 0.29, 1.25
 """A step's attention errs by its gain in the final latents, times a power of the signal's later
-growth. Steps add up with the last power, which lies between errors that are alike and random."""
+growth. The budget adds steps up with the last power, between errors that are alike and random."""
 
 FORECAST_GAIN = 1.5
 """The forecasts' error in the final latents, over the one that their planning assumes."""
@@ -74,25 +74,26 @@ FORECAST_GAIN = 1.5
 USUAL_ROUGHNESS, ROUGHNESS_SIGMA = 0.2, 0.8
 """The estimate grows with the roughness of the model's outputs at this sigma, over the usual."""
 
-GUIDED_ROUGHNESS = 0.6
-"""CFG raises the roughness by this power of the norm of its weights, and not the sensitivity."""
-
-LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.6, 1.25, 2.5
-"""The test beds have 0.6 to 1.5. Where none is measured, the rough bed's stands in."""
+LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.55, 1.25, 2.5
+"""The test beds have up to 1.5. Where none is measured, the rough bed's stands in."""
 
 FITTED_TOKENS, SIZE_POWER = 32_760, 0.35
 """The same misses of forecasts do less to a smaller video, by this power of its size. It was fitted
 on the rough bed at 1,600 tokens and 12 steps."""
 
+# Fitted on both test beds at 480p: the same four schedules, 54 videos of four prompts.
+
+SUMMED_ATTENTION_GAIN = 0.92
+"""Attention's error in the final latents, over the sum of its errors in all steps."""
+
+GUIDED_ROUGHNESS = 0.8
+"""CFG raises the roughness by this power of the norm of its weights, and not the sensitivity."""
+
 # Fitted on both test beds at 3,120 tokens: the same four schedules, one prompt.
 
-LAST_MISS, LARGEST_LAST_SIGMA = 1.0, 0.125
+LAST_MISS, LARGEST_LAST_SIGMA = 0.8, 0.125
 """A forecast of the last step misses by this, times the root of the fall in sigma since the step
 before. It is made only below that sigma, which is the largest that was fitted."""
-
-LAST_DISCOUNT = 1.25
-"""Plans divide that forecast's error by this, since they count other errors before the model has
-magnified them."""
 
 # Fitted on both test beds at 3,120 and 6,240 tokens: 4 and 20 steps without CFG, two prompts.
 

@@ -72,8 +72,7 @@ class Forecasts:
             and sigmas[-1] <= fitted.LARGEST_LAST_SIGMA
             and not leaves_others_unchecked
         ):
-            error = _error_of_last(before_last, sigmas[-1]) / fitted.LAST_DISCOUNT
-            skipping_last = error**2 / price
+            skipping_last = _error_of_last(before_last, sigmas[-1]) ** 2 / price
 
         rest, following = np.zeros(count), [0] * count
         for row in reversed(range(count)):
@@ -141,7 +140,7 @@ class Forecasts:
         return float(_uncorrected(np.array(self.computed[-1]))) * miss * self.skipped_distance
 
     def error_of_last(self) -> float:
-        """That of a forecast last step. It goes straight into the video, unmagnified."""
+        """The error of a forecast last step, for a model of the usual roughness."""
         if len(self.skipped) != 1 or self.skipped[0][1] > 0:
             return 0.0
         return _error_of_last(self.computed[-1], self.skipped[0][0])

@@ -18,14 +18,7 @@ import numpy as np
 
 from foveate.policy import attention, fitted, training
 from foveate.policy.config import Config, error_budget
-from foveate.policy.estimate import (
-    Accuracy,
-    Spent,
-    Stage,
-    forecast_gain,
-    sensitivity_of,
-    step_weight,
-)
+from foveate.policy.estimate import Accuracy, Spent, Stage, sensitivity_of, step_weight
 from foveate.policy.forecasts import OUTPUTS, Forecasts
 from foveate.policy.layer_history import LayerHistory
 from foveate.policy.plans import StepPlan
@@ -140,7 +133,7 @@ def _price(config: Config, history: History, step: StepInfo) -> float:
     start, now = distance(np.array([history.start, step.sigma]))
     # Half of the budget is there from the start, since early errors weigh most.
     allowed = tolerance**2 * (1 - now / max(start, 1e-9) / 2)
-    overrun = max(1.0, history.spent.square() / allowed)
+    overrun = max(1.0, history.spent.budget_used() / allowed)
     return fitted.PRICE * (tolerance / 0.14) ** fitted.PRICE_POWER / overrun**2 / step.steps
 
 
@@ -279,10 +272,9 @@ def learn(
 def stage_of(history: History, tokens: int | None, size: float, accuracy: Accuracy | None) -> Stage:
     """The errors if a video of so many `tokens` were to end here. The rest is as in `Stage`."""
     sensitivity = accuracy.sensitivity if accuracy else sensitivity_of(history.roughness)
+    unchecked, of_last = history.forecasts.unchecked_error(), history.forecasts.error_of_last()
     predicted, measured = (
-        sensitivity**2
-        * each.plus(history.forecasts.unchecked_error(), 0).square(forecast_gain(tokens))
-        + history.forecasts.error_of_last() ** 2
+        sensitivity**2 * (each.plus(unchecked, 0).final_square(tokens) + of_last**2)
         for each in (history.predicted, history.spent)
     )
     return Stage(predicted, measured, size, accuracy)
