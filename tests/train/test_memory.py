@@ -6,13 +6,14 @@ import torch
 from diffusers.hooks.group_offloading import ModuleGroup
 from safetensors.torch import load_file
 
+import foveate
 from foveate.data import runs
 from foveate.devices import best_device
 from foveate.integrations.apply import known_model_of
 from foveate.train import memory, weights
 from foveate.train.adapters import add_lora
 from foveate.train.settings import merged, new_job
-from foveate.train.step import Batch, distilling, loss_and_gradients
+from foveate.train.step import Batch, loss_and_gradients
 from foveate.train.trainer import train
 from tests import wans, zoo
 from tests.train.test_distilling import distilling as quick
@@ -35,7 +36,7 @@ def away(monkeypatch):
 
     def onload(group):
         for weight, values in zip(group.parameters, held.pop(group), strict=True):
-            weight.data = values
+            weight.data = values.clone()
 
     monkeypatch.setattr(ModuleGroup, "offload_", offload)
     monkeypatch.setattr(ModuleGroup, "onload_", onload)
@@ -79,7 +80,7 @@ def test_fp8_trains_as_a_model_whose_weights_were_rounded(pretrained, tmp_path, 
 def test_after_a_backward_pass_every_frozen_layer_is_stored_small_again(pretrained, options):
     job = new_job({"model": str(pretrained), "tune": "lora", **options})
     model = weights.build(job, None, device := best_device())
-    loss_and_gradients(model, [Batch(wans.inputs(device=device), distilling(None, None))])
+    loss_and_gradients(model, [Batch(wans.inputs(device=device), foveate.distillation_loss)])
     for name, weight in model.blocks.named_parameters():
         is_large = ".base_layer." in name
         assert (weight.dtype == FP8) == (is_large and job.settings.fp8), name
@@ -95,6 +96,15 @@ def test_a_block_that_ends_in_a_linear_layer_puts_that_back_too(away):
     streamed = len(away)
     model(**given).sample.sum().backward()
     assert len(away) == streamed > 0
+
+
+def test_no_weight_is_copied_back_to_the_host(away):
+    model, given = zoo.build("Wan")
+    add_lora(model.requires_grad_(False), known := known_model_of(model), runs.Lora(rank=2))
+    places = {weight.data_ptr() for weight in model.parameters()}
+    memory.to_device_streamed(model, known.blocks(model).values(), torch.device("cpu"))
+    model(**given)
+    assert away and all(x.data_ptr() in places for held in away.values() for x in held)
 
 
 @pytest.mark.parametrize(
