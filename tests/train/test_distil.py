@@ -5,10 +5,12 @@ import signal
 
 import pytest
 import torch
+from diffusers import FirstBlockCacheConfig
 from safetensors.torch import load_file
 
 import foveate
 from foveate.data import runs
+from foveate.train import step
 from foveate.train.metrics import read_metrics
 from tests import families, oracle, wans
 from tests.pipelines import catalogue
@@ -89,14 +91,14 @@ def test_on_top_of_another_lora_the_sparse_model_comes_nearer_to_the_dense_video
 def test_it_resumes_only_the_same_job_and_exactly(tmp_path, monkeypatch):
     pipe, options = families.build(wans.whole_pipeline), QUICK | {"steps": 6}
     foveate.distil(pipe, requests(), tmp_path / "whole", **options)
-    before, real, calls = state(pipe.transformer), foveate.distillation_loss, []
+    before, real, calls = state(pipe.transformer), step.output_loss, []
 
     def interrupted(*given):
         if len(calls) == 2:
             signal.raise_signal(signal.SIGINT)
         return calls.append(1) or real(*given)
 
-    monkeypatch.setattr("foveate.train.step.distillation_loss", interrupted)
+    monkeypatch.setattr(step, "output_loss", interrupted)
     with pytest.raises(KeyboardInterrupt, match="saved at step 3"):
         foveate.distil(pipe, requests(), out := tmp_path / "resumed", **options)
     assert state(pipe.transformer) == before
@@ -147,6 +149,7 @@ def fused(pipe):
         (id, {"dispatch": "dense"}, "needs sparse attention"),
         (id, {"transformer": 2}, "transformer_2 loaded"),
         (fused, {}, "fused or disabled"),
+        (lambda pipe: pipe.transformer.enable_cache(FirstBlockCacheConfig()), {}, "disable_cache"),
         (
             lambda pipe: pipe.enable_sequential_cpu_offload(device="cpu"),
             {},

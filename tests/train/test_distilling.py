@@ -17,6 +17,7 @@ from foveate.generate.loading import load_sampler, load_subject
 from foveate.runtime.model import Variant
 from foveate.train.loop import learning_rate
 from foveate.train.metrics import read_metrics
+from foveate.train.recording import RecordedCall
 from foveate.train.settings import merged, new_job
 from foveate.train.trainer import train
 from tests import families, oracle, processes, wans
@@ -85,13 +86,11 @@ def test_the_share_of_keys_falls_to_its_target():
 @pytest.mark.parametrize("family", [families.wan_two, families.hunyuan, families.cogvideox_1_5])
 def test_it_trains_on_calls_that_the_pipeline_itself_makes(family, tmp_path, monkeypatch):
     (pipe := families.build(family)).save_pretrained(tmp_path / "model")
-    ours, theirs, real = [], [], foveate.distillation_loss
-    monkeypatch.setattr(
-        "foveate.train.step.distillation_loss", lambda *x: ours.append(x[1]) or real(*x)
-    )
+    ours, theirs, real = [], [], RecordedCall.example
+    monkeypatch.setattr(RecordedCall, "example", lambda *x: ours.append(real(*x)) or ours[-1])
     given = {"sampling": {"guidance": 3}, "steps": 8}
     train(None, tmp_path / "run", distilling(tmp_path / "model", given), prompts=["red cat"])
-    pipe.transformer.register_forward_pre_hook(lambda *x: theirs.append(x[2]), with_kwargs=True)
+    pipe.transformer.register_forward_hook(lambda *x: theirs.append(x[2:]), with_kwargs=True)
     options = {"num_inference_steps": 3, "guidance_scale": 3, "output_type": "latent"}
     options |= {} if family is families.hunyuan else {"negative_prompt": ""}
     pipe(
@@ -102,7 +101,7 @@ def test_it_trains_on_calls_that_the_pipeline_itself_makes(family, tmp_path, mon
 
 
 def place_among(calls, call):
-    """The number of the one that has all of its arguments."""
+    """The number of the one that has all of its arguments, and its output."""
 
     def same(other):
         try:
@@ -166,11 +165,13 @@ def test_on_prompts_and_clips_it_resumes_exactly_and_two_ranks_agree(
         assert [x["loss"] for x in two] == pytest.approx([x["loss"] for x in one], rel=0.02)
 
 
-def test_a_lora_that_goes_on_is_its_own_teacher(pretrained, clips, tmp_path):
+@pytest.mark.parametrize("prompts", [(), ("cat",)])
+def test_a_lora_that_goes_on_is_its_own_teacher(pretrained, clips, tmp_path, prompts):
     data = {"data": {"sizes": [(48, 80)], "frames": [5]}, "learning_rate": 0.05, "tune": "lora"}
     train(clips, tmp_path / "style", distilling(pretrained, data))
-    every_key = {"attention": {"keep": 0.9999}, "steps": 1}
-    train(None, tmp_path / "sparse", distilling(tmp_path / "style", every_key), prompts=["cat"])
+    every_key = {"attention": {"keep": 0.9999}, "steps": 1, "distil": True}
+    given = distilling(tmp_path / "style", every_key)
+    train(None if prompts else clips, tmp_path / "sparse", given, prompts=prompts)
     assert read_metrics(tmp_path / "sparse" / runs.METRICS)[0]["loss"] < 1e-4
 
 

@@ -43,7 +43,7 @@ def recorded(folder, denoise, seed=0):
 def test_any_plain_argument_comes_back_with_its_types(tmp_path_factory, other):
     recording = recorded(tmp_path_factory.mktemp("cache"), lambda model: model(LATENTS, 9, other))
     call = recording.call(0, 0)
-    got, structure = tree_flatten(call.arguments(CPU))
+    got, structure = tree_flatten(call.example(CPU).arguments)
     want, wanted = tree_flatten({"hidden_states": LATENTS, "timestep": 9, "other": other})
     assert structure == wanted and call.tokens == 60
     for x, y in zip(got, want, strict=True):
@@ -62,11 +62,28 @@ def test_several_videos_cover_every_step_and_store_a_repeated_tensor_once(tmp_pa
     seen = set()
     for seed in range(3):
         recording = recorded(tmp_path, denoise, seed)
-        calls = [recording.call(n / 8, b).arguments(CPU) for n in range(8) for b in (0, 0.5)]
+        examples = [recording.call(n / 8, b).example(CPU) for n in range(8) for b in (0, 0.5)]
+        calls = [each.arguments for each in examples]
         assert all((x["hidden_states"] == x["timestep"]).all() for x in calls)
         seen |= {(x["timestep"], int(x["other"][0])) for x in calls}
         assert len(load(recording.file)) <= 7 + 2 + 1
     assert len(seen) == 40
+
+
+def test_each_call_comes_back_with_what_the_model_returned_for_it(tmp_path):
+    class WithAudio(Model):
+        def forward(self, hidden_states, timestep, other=None):
+            return hidden_states * other, None, torch.full((2,), float(other))
+
+    def denoise():
+        for branch in (2, 3):
+            model(LATENTS, 9, branch)[0].zero_()  # in place, as some pipelines do
+
+    tensors = record(model := WithAudio(), foveate.ModelSpec(), denoise, 0)
+    recording = Recording(Cache(tmp_path).entry((), lambda: tensors))
+    for share, branch in ((0, 2), (0.5, 3)):
+        want = [LATENTS * branch, torch.full((2,), float(branch))]
+        torch.testing.assert_close(recording.call(0, share).example(CPU).outputs, want)
 
 
 def test_what_cannot_be_recorded_is_named(tmp_path):

@@ -1,6 +1,6 @@
 """`foveate.distillation_loss`: how far a sparse model's output is from its dense original's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -25,9 +25,18 @@ def distillation_loss(
         wanted = (model if teacher is None else teacher)(**inputs)
     # Or else the model would get the weights that autocast has just cast without their gradients.
     torch.clear_autocast_cache()
-    pairs = zip(tree_leaves(model(**inputs)), tree_leaves(wanted), strict=True)
-    losses = [mse_loss(x.float(), y.float()) for x, y in pairs if isinstance(x, Tensor)]
-    return torch.stack(losses).sum()
+    return output_loss(model(**inputs), output_tensors(wanted))
+
+
+def output_tensors(output: object) -> list[Tensor]:
+    """Those in what a model has returned: the video's prediction, and any audio's."""
+    return [x for x in tree_leaves(output) if isinstance(x, Tensor)]
+
+
+def output_loss(output: object, wanted: Sequence[Tensor]) -> Tensor:
+    """The mean squared difference from each of the `wanted` tensors, summed over them."""
+    pairs = zip(output_tensors(output), wanted, strict=True)
+    return torch.stack([mse_loss(x.float(), y.float()) for x, y in pairs]).sum()
 
 
 @contextmanager

@@ -18,9 +18,8 @@ from torch import Tensor
 from foveate.data.cache import Item, load
 from foveate.data.encoders import Encoder
 from foveate.data.runs import Settings
-from foveate.integrations.spec import Arguments
 from foveate.pipelines.spec import PATCH, Example, PipelineSpec, Tensors
-from foveate.train.recording import RecordedCall, Recording
+from foveate.train.recording import RecordedCall, RecordedExample, Recording
 
 Cursors = dict[str, int]
 """How many windows each bucket has given so far."""
@@ -140,10 +139,10 @@ class Batches:
                     coming = reader.submit(self.draw, step + 1, drawn.cursors)
                 yield drawn
 
-    def split(self, drawn: Draw, device: torch.device) -> Sequence[Example | Arguments]:
+    def split(self, drawn: Draw, device: torch.device) -> Sequence[Example | RecordedExample]:
         """What goes through the model at once. Recorded calls go one by one, as they were made."""
         if calls := [each for each in drawn.windows if isinstance(each, RecordedCall)]:
-            return [call.arguments(device) for call in calls]
+            return [call.example(device) for call in calls]
         assert self.encoder is not None
         windows = [each for each in drawn.windows if isinstance(each, Window)]
         size, spec = self.size(drawn.step), self.encoder.spec

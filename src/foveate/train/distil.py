@@ -75,6 +75,8 @@ def distil(
     adapters.check_takes_lora(type(model))
     adapters.check_other_loras(model)
     _check_not_streamed(model)
+    if getattr(model, "is_cache_enabled", False):
+        raise ValueError("a step cache would change the recorded outputs; call disable_cache()")
     cases = of_pipeline(pipeline, requests, first_seed=trajectories.first_seed(own.seed)).cases
     apply(pipeline, dispatch="dense", spec=spec).remove()  # and with it any earlier one
     if checkpoint.latest(folder) is None:

@@ -4,6 +4,7 @@ import torch
 
 from foveate import ranks
 from foveate.data import runs
+from foveate.data.cache import Item
 from foveate.policy.config import Config, changed
 from foveate.train import weights
 from foveate.train.corpus import Corpus
@@ -17,8 +18,9 @@ def objective_of(job: Job, corpus: Corpus, device: torch.device, attach: Attach)
     spec = None if corpus.encoder is None else corpus.encoder.spec
     if spec is not None and not settings.distil:
         return spec.loss
+    has_clips = any(isinstance(each, Item) for each in (*corpus.training, *corpus.held_out))
     # With its LoRA turned off, a model that began with that LoRA would not be the original.
-    if settings.tune == "full" or runs.find_model(settings.model).lora:
+    if has_clips and (settings.tune == "full" or runs.find_model(settings.model).lora):
         teacher = weights.build(job, corpus, device, frozen=True)
         if ranks.count() > 1:
             attach(teacher, changed(Config(dispatch="dense"), cluster=settings.attention.cluster))

@@ -1,5 +1,6 @@
-"""Records a pipeline's own calls of its transformer, and reads them back for training."""
+"""Records a pipeline's calls of its transformer and their outputs, and reads them back."""
 
+import functools
 import hashlib
 import inspect
 import json
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from foveate.data.cache import load
+from foveate.integrations.distillation import output_tensors
 from foveate.integrations.spec import Arguments, ModelSpec, grid_of, named_arguments
 from foveate.pipelines.spec import Tensors
 
@@ -19,15 +21,22 @@ _MOST_STEPS = 8  # that are kept of one video, since neighbouring steps teach mu
 _STEPS = "steps"  # the tensor that holds the calls, as JSON
 
 
+class RecordedExample(NamedTuple):
+    """A call's `arguments`, and the tensors that the dense model returned for them."""
+
+    arguments: Arguments
+    outputs: list[Tensor]
+
+
 class RecordedCall(NamedTuple):
-    """`described` has the arguments as `_describe` gives them, and names the `tensors`."""
+    """`described` has an example's fields as `_describe` gives them, and names the `tensors`."""
 
     described: Any
     tensors: Tensors
     tokens: int
 
-    def arguments(self, device: torch.device) -> Arguments:
-        return _restore(self.described, self.tensors, device)
+    def example(self, device: torch.device) -> RecordedExample:
+        return RecordedExample(*_restore(self.described, self.tensors, device))
 
 
 class Recording(NamedTuple):
@@ -41,7 +50,7 @@ class Recording(NamedTuple):
         steps = json.loads(tensors[_STEPS].numpy().tobytes())
         calls = steps[int(step * len(steps))]
         call = calls[int(branch * len(calls))]
-        return RecordedCall(call["arguments"], tensors, call["tokens"])
+        return RecordedCall(call["example"], tensors, call["tokens"])
 
 
 def record(model: nn.Module, spec: ModelSpec, denoise: Callable[[], object], seed: int) -> Tensors:
@@ -54,24 +63,30 @@ def record(model: nn.Module, spec: ModelSpec, denoise: Callable[[], object], see
     steps: list[list[tuple[dict[str, Any], dict[str, Tensor]]]] = []
     distinct: dict[str, Tensor] = {}
 
-    def note(module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> None:
+    def store(used: dict[str, Tensor], latents: Tensor, x: Tensor) -> dict[str, object]:
+        copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
+        name = _name_of(copy)
+        used[name] = distinct.setdefault(name, copy)
+        # Some models take their positions on the CPU, and their latents on the GPU.
+        return {"tensor": name, "cpu": x.is_cpu and not latents.is_cpu}
+
+    def note_call(module: nn.Module, args: tuple[object, ...], kwargs: Arguments) -> None:
         given, used = named_arguments(signature, module, args, kwargs), dict[str, Tensor]()
-
-        def store(x: Tensor) -> dict[str, object]:
-            # Some models take their positions on the CPU, and their latents on the GPU.
-            on_cpu = x.is_cpu and not given[spec.latents].is_cpu
-            copy = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
-            name = _name_of(copy)
-            used[name] = distinct.setdefault(name, copy)
-            return {"tensor": name, "cpu": on_cpu}
-
         if [sigma := float(spec.noise(model, given))] != sigmas[-1:]:
             sigmas.append(sigma)
             steps.append([])
-        call = {"arguments": _describe(given, store), "tokens": prod(grid_of(model, spec, given))}
+        arguments = _describe(given, functools.partial(store, used, given[spec.latents]))
+        call = {"example": [arguments], "tokens": prod(grid_of(model, spec, given))}
         steps[-1].append((call, used))
 
-    with model.register_forward_pre_hook(note, with_kwargs=True):
+    def note_output(_: nn.Module, __: object, output: object) -> None:
+        (call, used), tensors = steps[-1][-1], output_tensors(output)
+        call["example"].append([store(used, x, x) for x in tensors])
+
+    with (
+        model.register_forward_pre_hook(note_call, with_kwargs=True),
+        model.register_forward_hook(note_output),
+    ):
         denoise()
     if not steps:
         raise ValueError(

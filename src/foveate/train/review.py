@@ -40,7 +40,7 @@ def held_out_batches(
         if isinstance(item, Recording):
             assert objective is not None
             call = item.call(share, branch=number % levels / levels)
-            yield Batch(call.arguments(best_device()), objective), number < count
+            yield Batch(call.example(best_device()), objective), number < count
             continue
         assert encoder is not None
         frames, normal = slice(encoder.latents.shape(*item.bucket)[1]), NormalDist().inv_cdf(share)

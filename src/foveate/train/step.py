@@ -8,30 +8,30 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from foveate.devices import autocast, best_device
-from foveate.integrations.distillation import distillation_loss
-from foveate.integrations.spec import Arguments
+from foveate.integrations.distillation import distillation_loss, output_loss
 from foveate.pipelines import spec_for
 from foveate.pipelines.spec import Example, PipelineSpec
+from foveate.train.recording import RecordedExample
 
 Objective = Callable[[Any, Any], Tensor]
 """A model's loss on a batch's example."""
 
 
 class Batch(NamedTuple):
-    """`example` is made of clips, or is the arguments of a recorded call."""
+    """`example` is made of clips, or is a recorded call."""
 
-    example: Example | Arguments
+    example: Example | RecordedExample
     objective: Objective = spec_for(None).loss
 
 
 def distilling(spec: PipelineSpec | None, teacher: nn.Module | None) -> Objective:
-    """`distillation_loss` on an example. Only one that is made of clips needs the `spec`."""
+    """The distance from the dense model's output. Only clips need the `spec` and a `teacher`."""
 
-    def loss(model: Any, example: Example | Arguments) -> Tensor:
-        if isinstance(example, Example):
-            assert spec is not None
-            example = spec.inputs(model, example)
-        return distillation_loss(model, example, teacher)
+    def loss(model: Any, example: Example | RecordedExample) -> Tensor:
+        if isinstance(example, RecordedExample):
+            return output_loss(model(**example.arguments), example.outputs)
+        assert spec is not None
+        return distillation_loss(model, spec.inputs(model, example), teacher)
 
     return loss
 

@@ -92,4 +92,4 @@ def _model_facts(job: Job) -> tuple[object, ...]:
     # A model on the hub has no files here, and is told by its name.
     weights = parts.identity(files) or job.base
     precision = settings.fp8, compute_dtype(best_device())
-    return weights, defaults, settings.transformer, settings.sampling, precision
+    return "with outputs", weights, defaults, settings.transformer, settings.sampling, precision
