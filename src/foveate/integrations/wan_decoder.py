@@ -43,6 +43,16 @@ class _Sum(NamedTuple):
         return x.add_(self.bias)
 
 
+def _spread(shortcut: Any, x: Tensor, is_first: bool) -> Tensor:
+    """Wan 2.2's shortcut, which repeats the channels of `x` and deals them out to new pixels."""
+    sources = torch.arange(shortcut.out_channels * shortcut.factor, device=x.device)
+    by_pixel = (sources // shortcut.repeats).view(shortcut.out_channels, -1).T.flatten()
+    sides = shortcut.factor_t, shortcut.factor_s, shortcut.factor_s
+    spread = x.index_select(3, by_pixel).unflatten(3, (*sides, -1)).permute(0, 3, 1, 4, 2, 5, 6)
+    frames = spread.contiguous().flatten(4, 5).flatten(2, 3).flatten(0, 1)
+    return frames[shortcut.factor_t - 1 :] if is_first else frames
+
+
 class WanDecoder:
     """Decodes videos with the weights that `vae` has now, of which it keeps copies in `dtype`."""
 
@@ -163,8 +173,7 @@ class WanDecoder:
             x = self._upsample(upsamplers[0], x.total(), is_first)
         if shortcut is None:
             return x
-        around = shortcut(start.x.add_(start.bias).permute(3, 0, 1, 2)[None], first_chunk=is_first)
-        return x._replace(residual=around[0].permute(1, 2, 3, 0).contiguous())
+        return x._replace(residual=_spread(shortcut, start.x.add_(start.bias), is_first))
 
     def _chunk(self, latent_frame: Tensor, is_first: bool) -> Tensor:
         decoder = self.vae.decoder
