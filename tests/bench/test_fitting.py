@@ -59,9 +59,19 @@ def test_large_training_times_every_block_of_each_kind_of_step(cap_gib, fp8, mon
     )
     case = large_training.Case(Shape("small", 3, 2, 64, 16), (2, 8, 16), cap_gib, fp8)
     rows = list(large_training.measure(case, text=(4, 16)))
-    assert [row.name for row in rows] == ["dense", "sparse", "distilling"][: 2 + bool(cap_gib)]
-    assert [each.report().sparse_calls for each in handles] == [1, 3] * (len(rows) - 1)
+    assert [row.name for row in rows] == ["sparse", "dense", "distilling"][: 2 + bool(cap_gib)]
+    calls = [each.report().sparse_calls for each in handles]
+    assert calls == ([3, 3, 1, 3] if cap_gib else [1, 3])  # each timed step follows a warm-up
     assert all((row.projected_seconds is None) == bool(cap_gib) for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("case", "blocks", "seconds", "gib"), [(2, 32, 40.98, 62.1), (3, 8, 4.48, 100.0)]
+)
+def test_the_planner_projects_the_dense_steps_that_an_h200_took(case, blocks, seconds, gib):
+    case = large_training.CASES[case]
+    case = case._replace(shape=case.shape._replace(blocks=blocks))
+    assert large_training._projected(case)["dense"] == pytest.approx((seconds, gib), rel=0.15)
 
 
 def test_only_as_many_blocks_are_trained_as_fit(monkeypatch):

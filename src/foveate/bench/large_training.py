@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from foveate.bench import fitting, step
@@ -99,18 +99,20 @@ def _first_block_alone(model: Any) -> Iterator[None]:
 
 
 def measure(case: Case, text: tuple[int, int] = _TEXT) -> Iterator[Row]:
-    """A dense and a sparse step and, for a LoRA, a distilling one. Each is timed once."""
+    """A sparse and a dense step and, for a LoRA, a distilling one. Each is timed once."""
     device = best_device()
     with memory_cap(case.cap_gib), fastest_dense():
         model = _model(case, text[1])
         (batch,) = step.random_batch(case.grid, *text, device)
-        optimizer, kinds = make_optimizer(model), {"dense": batch, "sparse": batch}
+        optimizer, kinds = make_optimizer(model), {"sparse": batch, "dense": batch}
         if case.cap_gib:
             kinds["distilling"] = Batch(batch.example, distilling(spec_for(None), None))
         projected = {} if case.cap_gib else _projected(case)
         for name, own in kinds.items():
             # All blocks share their compiled code. This step also makes the optimiser's state.
-            with _first_block_alone(model), _attention(model, name):
+            # The first one over weights on the host also allocates every block's pinned memory.
+            is_whole = case.cap_gib is not None and name == "sparse"
+            with nullcontext() if is_whole else _first_block_alone(model), _attention(model, name):
                 train_step(model, optimizer, [own])
             gc.collect()
             row: dict[str, Any] = {}
@@ -121,5 +123,11 @@ def measure(case: Case, text: tuple[int, int] = _TEXT) -> Iterator[Row]:
             yield Row(name, row[name]["seconds"], row[name]["peak_gib"], *projected.get(name, ()))
 
 
-def _attention(model: Any, step: str) -> AbstractContextManager[object]:
-    return nullcontext() if step == "dense" else apply(model, keep=KEEP, dispatch="sparse")
+@contextmanager
+def _attention(model: Any, step: str) -> Iterator[None]:
+    """A sparse step leaves out the profiler, which in training runs once in 16 steps."""
+    if step == "dense":
+        yield
+        return
+    with apply(model, keep=KEEP, dispatch="sparse") as handle, handle.validating():
+        yield

@@ -21,6 +21,10 @@ from foveate.runtime import stored
 from foveate.train.presets import PRESETS
 
 _RANKS_PER_NODE = 8
+# Both were fitted on the steps of `foveate bench --train`. A compiled block's norms, rotary
+# embedding and attention to the prompt take as long as moving its input so many times.
+_ACTIVATION_MOVES = 80
+_BACKWARD_MEMORY = 1.4  # over that of a block's forward pass
 
 
 class Shape(NamedTuple):
@@ -120,8 +124,10 @@ class Setup(NamedTuple):
 
     def other_seconds(self, job: Job) -> float:
         """The time that one pass spends outside self-attention."""
-        flops = 2 * self.shape.weights_per_token * (job.shards[0] + job.text)
-        return (job.forwards + 2 * job.backward) * flops / (1e12 * self.cluster.card.matmul_tflops)
+        shape, gpu, tokens = self.shape, self.cluster.card, job.shards[0] + job.text
+        products = 2 * shape.weights_per_token * tokens / (1e12 * gpu.matmul_tflops)
+        moved = _ACTIVATION_MOVES * job.itemsize * tokens * shape.width * shape.blocks
+        return (job.forwards + 2 * job.backward) * (products + moved / (1e9 * gpu.copy_gb))
 
     def step_seconds(self, job: Job, attention: float) -> float:
         """The time of a denoising step with CFG, or of a training step.
@@ -138,14 +144,17 @@ class Setup(NamedTuple):
     def other_memory(self, job: Job) -> float:
         """The bytes outside attention: the weights and one block's activations.
 
-        Training adds the optimiser's state, and the input that is saved for each block.
+        Training adds the optimiser's state. The input that is saved for each block is freed as
+        that block's gradients are made, so only the larger of the two counts.
         """
         shape, tokens = self.shape, job.shards[0] + job.text
         working = 2 * tokens * (8 * shape.width + 2 * shape.ffn_dim)
         if not self.trains:
             return 2 * shape.weights + working
         saved = 2 * tokens * shape.width * shape.blocks
-        return shape.weights * (16 / self.ranks + 8 / shape.blocks) + saved + 3 * working
+        shard = 4 * shape.weights / self.ranks  # in float32, as are Adam's two moments
+        gathered = (8 if self.ranks > 1 else 2) * shape.weights / shape.blocks
+        return 3 * shard + max(shard, saved) + gathered + _BACKWARD_MEMORY * working
 
 
 def _row(setup: Setup, name: str, blocks: list[Block], splits: tuple[Split, ...]) -> dict[str, Any]:
