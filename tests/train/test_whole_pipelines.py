@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-import foveate
 from foveate import ranks
 from foveate.data import runs
 from foveate.fidelity import psnr
@@ -17,6 +16,7 @@ from foveate.generate.compare import compare_subject
 from foveate.generate.loading import load_subject
 from foveate.runtime.model import Variant
 from foveate.train.metrics import read_metrics
+from foveate.train.recording import RecordedCall
 from foveate.train.report import write_report
 from foveate.train.settings import merged
 from foveate.train.trainer import train
@@ -105,15 +105,13 @@ def write_pictures(folder):
 @pytest.mark.parametrize("family", [families.wan_image, families.wan_per_token])
 def test_wan_is_distilled_on_each_pictures_own_calls(family, tmp_path, monkeypatch):
     (pipe := families.build(family)).save_pretrained(model := tmp_path / "model")
-    ours, theirs, real = [], [], foveate.distillation_loss
-    monkeypatch.setattr(
-        "foveate.train.step.distillation_loss", lambda *x: ours.append(x[1]) or real(*x)
-    )
+    ours, theirs, real = [], [], RecordedCall.example
+    monkeypatch.setattr(RecordedCall, "example", lambda *x: ours.append(real(*x)) or ours[-1])
     given, pictures = distilling(model, {"sampling": {"guidance": 1}}), tmp_path / "pictures"
     with pytest.raises(ValueError, match="give --images in place of --prompts"):
         train(None, tmp_path / "run", given, prompts=["cat"])
     train(None, tmp_path / "run", given, images=write_pictures(pictures))
-    pipe.transformer.register_forward_pre_hook(lambda *x: theirs.append(x[2]), with_kwargs=True)
+    pipe.transformer.register_forward_hook(lambda *x: theirs.append(x[2:]), with_kwargs=True)
     for seed, colour in enumerate(("red", "blue"), 2**32):
         call = {"num_inference_steps": 3, "guidance_scale": 1, "output_type": "latent"}
         call |= {"generator": torch.Generator().manual_seed(seed), **families.SIZE}
