@@ -38,7 +38,8 @@ class Config:
         taper: in training, the steps over which each head's share of keys falls to its target.
         dispatch: "auto" runs dense wherever sparse is slower or errs too much. "sparse" and
             "dense" force it. "trained" is for a model that was trained with "sparse": it attends
-            just as it did then, and `tolerance` is spent on forecasts.
+            as it did then, and `tolerance` is spent on forecasts and on sharing between CFG
+            branches.
         tolerance: the relative error to expect in a video's final latents, or one of the presets
             "careful", "balanced" and "fast". In training, that of a block's attention.
         reuse: use results of earlier denoising steps, to forecast whole steps and to complete

@@ -89,6 +89,11 @@ SUMMED_ATTENTION_GAIN = 0.92
 GUIDED_ROUGHNESS = 0.8
 """CFG raises the roughness by this power of the norm of its weights, and not the sensitivity."""
 
+# Measured on the distilled rough test bed at 480p: 8 steps with CFG 5, three prompts.
+
+TRAINED_SHARING = 0.12
+"""The least by which one selection for all CFG branches changed a trained model's final latents."""
+
 # Fitted on both test beds at 3,120 tokens: the same four schedules, one prompt.
 
 LAST_MISS, LARGEST_LAST_SIGMA = 0.8, 0.125

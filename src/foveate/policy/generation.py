@@ -26,6 +26,7 @@ from foveate.policy.reasons import Reason
 from foveate.policy.setup import CallRole, Rules, Setup
 from foveate.policy.shapes import Array
 from foveate.policy.sigmas import Schedule, distance, weight
+from foveate.policy.storage import Storage
 
 _LARGEST_SLOWDOWN = 0.005  # that probes may cause in a request that saves nothing
 
@@ -215,7 +216,9 @@ def plan_attention(
 ) -> StepPlan:
     """The layers of a computed step. The last four arguments are as in `attention.Outlook`."""
     if setup.has_fixed_plan:
-        return training.plan_pass(setup.config, setup.costs, setup.learnt, setup.heads)
+        plan = training.plan_pass(setup.config, setup.costs, setup.learnt, setup.heads)
+        has_cfg = sum(call.branches for call in calls) > 1
+        return _sharing(plan, setup.storage) if has_cfg and setup.may_share_as_trained else plan
     sigmas, layer_time = forecast.computed_sigmas, setup.costs.other + 1
     gains = fitted.ATTENTION_GAIN * fitted.REPAIRED**setup.repairs * np.sqrt(weight(sigmas))
     prices = gains**2 * forecast.spans * fitted.CORRELATED * layer_time / forecast.price
@@ -237,6 +240,18 @@ def plan_attention(
         spare_time=spare_time * history.layers,
         storage=setup.storage,
     )
+
+
+def _sharing(plan: StepPlan, storage: Storage) -> StepPlan:
+    """A trained model's `plan`, in which CFG branches take their leader's selection.
+
+    That attention counts as the model's own, so its layers have no error to measure.
+    """
+    layers = (
+        replace(layer, error=None, shares_selection=index < storage.selection_layers)
+        for index, layer in enumerate(plan.layers)
+    )
+    return replace(plan, layers=tuple(layers), measures=True, storage=storage)
 
 
 def attention_error(plan: StepPlan, errors: Array, stream_gains: Array) -> float:

@@ -77,7 +77,7 @@ class StepPlan:
 
     Attributes:
         stretch: the token order.
-        measures: the layers measure their errors.
+        measures: the layers measure any errors, and may use the request's cache.
         by_content, repairs: as in `Setup`.
         tries_token_orders: a few layers also try every token order.
         error_weight: what a relative error of attention at this step does to the final latents.

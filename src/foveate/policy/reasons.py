@@ -14,6 +14,10 @@ class Reason(Enum):
     DENSE_AS_ASKED = "as asked", "the settings ask for dense attention"
     REUSE_OFF = "reuse is off", "reuse is off under these settings; pass reuse=True"
     AS_TRAINED = "as trained", "the model attends just as it did in training"
+    CHANGES_TRAINED_VIDEO = (
+        "as trained, at this tolerance",
+        "it would change the trained model's video by more than the tolerance; raise that",
+    )
     KEEP_TOO_HIGH = (
         "low sparsity: keep is above {break_even:.0%}, where dense is faster",
         "keep is above {break_even:.0%}, where dense attention is faster; lower keep",

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from foveate.policy import costs, training
-from foveate.policy.config import Config, is_dense
+from foveate.policy import costs, fitted, training
+from foveate.policy.config import Config, error_budget, is_dense
 from foveate.policy.costs import Costs
 from foveate.policy.plans import Learnt
 from foveate.policy.priors import Prior
@@ -140,6 +140,17 @@ class Setup(NamedTuple):
             return True
         return not self.reuses and (self.config.dispatch != "auto" or bool(self.sparse_obstacle))
 
+    @property
+    def may_share_as_trained(self) -> bool:
+        """Whether the CFG branches of a model that was trained sparse may select their keys once.
+
+        CFG magnifies what the branches' selections differ by, so sharing one brings the video
+        nearer to that of dense attention. It does change the video, which the tolerance must allow.
+        """
+        allowed = self.reuses and error_budget(self.config) >= fitted.TRAINED_SHARING
+        is_trained = self.config.dispatch == "trained" and self.sparse_obstacle is None
+        return is_trained and allowed and self.rules.sharing
+
 
 def plans_by_step(config: Config, in_request: bool) -> bool:
     """Whether a call without training counts as a denoising step. If not, its plan is fixed."""
@@ -227,15 +238,15 @@ def with_cache(
     may_be_sparse = setup.sparse_obstacle is None
     batches = sum(call.branches for call in calls) / calls[0].branches
     anchors = batches * leading_share(calls) if share_across_cfg else batches
-    rows = shape.batch * load.heads * load.tokens
+    rows, stores = shape.batch * load.heads * load.tokens, setup.reuses and not setup.has_fixed_plan
     needs = Needs(
         rows,
         shape.head_dim,
         shape.itemsize,
         selection=shape.selection_bytes(load.heads, load.tokens) + 4 * rows * setup.by_content,
-        anchors=anchors if may_be_sparse and setup.rules.anchors and setup.reuses else 0,
+        anchors=anchors if may_be_sparse and setup.rules.anchors and stores else 0,
         branches=len(calls),
-        far=load.far if setup.reuses else 0,
+        far=load.far if stores else 0,
         shares_selection=may_be_sparse and share_across_cfg,
     )
     room = room_for(setup.config, device, shape, resident)
@@ -262,15 +273,17 @@ def unused_storage(
     storage, dense = setup.storage, setup.sparse_obstacle
     uncached = unshared = None
     if setup.config.dispatch == "trained" and not dense:
-        return Reason.AS_TRAINED if len(calls) > 1 else None, Reason.AS_TRAINED
-    if not storage.layers:
+        uncached = Reason.AS_TRAINED
+    elif not storage.layers:
         by_rules = None if setup.rules.anchors else setup.left_out
         uncached = dense or setup.reuse_obstacle or obstacle or by_rules or Reason.NO_ROOM
     if len(calls) > 1 and not (
         setup.share_across_cfg and (storage.layers or storage.selection_layers)
     ):
         by_rules = None if setup.rules.sharing else setup.left_out
-        fixed = setup.reuse_obstacle if setup.has_fixed_plan else None
+        fixed = None
+        if setup.has_fixed_plan and not setup.may_share_as_trained:
+            fixed = setup.reuse_obstacle or by_rules or Reason.CHANGES_TRAINED_VIDEO
         differ = None if has_followers(calls) else Reason.BRANCHES_DIFFER
         unshared = dense or fixed or obstacle or by_rules or differ or Reason.NO_ROOM
     return unshared, uncached

@@ -201,7 +201,7 @@ class RequestState:
         """Fit one to the window's calls, and note for the report what it will be."""
         setup, stats = window.setup, self.stats
         obstacle = setup.cache_obstacle
-        if obstacle is None and not setup.has_fixed_plan:
+        if obstacle is None and (setup.may_share_as_trained or not setup.has_fixed_plan):
             windows = (each for trajectory in self.trajectories for each in trajectory.windows)
             obstacle = window.give_cache(x.setup.storage for x in windows if x is not window)
             stats.cache = str(window.setup.storage)
