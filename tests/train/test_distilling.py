@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from diffusers import WanPipeline
 from peft import LoraConfig
 from safetensors.torch import load_file
 
@@ -173,6 +174,21 @@ def test_a_lora_that_goes_on_is_its_own_teacher(pretrained, clips, tmp_path, pro
     given = distilling(tmp_path / "style", every_key)
     train(None if prompts else clips, tmp_path / "sparse", given, prompts=prompts)
     assert read_metrics(tmp_path / "sparse" / runs.METRICS)[0]["loss"] < 1e-4
+
+
+@on_cpu
+def test_generating_fuses_a_distilled_lora_unless_the_weights_are_rounded(pretrained, tmp_path):
+    train(None, tmp_path, distilling(pretrained, {"learning_rate": 0.05}), prompts=["cat"])
+    pipe, given = WanPipeline.from_pretrained(pretrained), wans.inputs()
+    plain = pipe.transformer(**given).sample
+    pipe.load_lora_weights(tmp_path)
+    fused, rounded = (
+        load_sampler(str(tmp_path), fp8=x).pipeline.transformer for x in (False, True)
+    )
+    assert not any("lora" in name for name in fused.state_dict())
+    assert any("lora" in name for name in rounded.state_dict())
+    torch.testing.assert_close(got := fused(**given).sample, pipe.transformer(**given).sample)
+    assert not torch.allclose(got, plain, atol=1e-4)
 
 
 def test_the_rate_decays_over_the_steps_that_are_asked_for_unless_it_is_given(pretrained):

@@ -21,6 +21,7 @@ from foveate.pipelines import loras, memory, weights
 from foveate.pipelines.damage import naming_damage
 from foveate.pipelines.loras import Lora
 from foveate.pipelines.schedulers import rescheduled
+from foveate.runtime import stored
 
 
 def _backend_named(name: str) -> AttentionBackendName:
@@ -105,7 +106,19 @@ class Additions:
             self._equip(model, dtype)
         memory.place(pipeline, best_device(), self.offload)
 
+    def _fuses_loras(self) -> bool:
+        """A LoRA that was trained sparse is fused, or its layers would undo much of its gain.
+
+        Weights that may be quantised are left alone, as their rounding would lose the LoRA.
+        """
+        folders = (lora.folder for lora in self.lora if (lora.folder / stored.NAME).is_file())
+        is_sparse = any(stored.read_config(folder).dispatch == "trained" for folder in folders)
+        return is_sparse and not (self.fp8 or self.transformer_file)
+
     def _equip(self, model: Any, dtype: torch.dtype) -> None:
+        if self._fuses_loras() and getattr(model, "peft_config", None):
+            model.fuse_lora()
+            model.unload_lora()
         if self.fp8:
             memory.store_in_fp8(model, dtype)
         if self.attention_backend:
