@@ -12,12 +12,6 @@ from foveate.train.presets import PRESETS, STAND_IN
 from tests import oracle, wans
 
 
-@pytest.fixture
-def narrower(monkeypatch):
-    for name, size in (("HEADS", 6), ("HEAD_DIM", 16), ("FFN_DIM", 75)):
-        monkeypatch.setattr(widening, name, size)
-
-
 def test_a_widened_model_computes_the_same_function(narrower):
     pipe, given = wans.pipeline(), wans.inputs()
     for weight in pipe.transformer.parameters():

@@ -8,12 +8,20 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from foveate.bench.methods import BY_HEADS, EXACT, FAR_GROUPS, FOVEATE, PEERS, SMALL_CACHE
+from foveate.bench.methods import (
+    BY_HEADS,
+    DISTILLED,
+    EXACT,
+    FAR_GROUPS,
+    FOVEATE,
+    PEERS,
+    SMALL_CACHE,
+)
 from foveate.files import read_json, replacing
 from foveate.policy.budget import between
 
 FORMAT = "foveate-curves", 1
-_STYLES = {FOVEATE: ("#c2410c", "o-"), SMALL_CACHE: ("#f59e0b", "o:")}
+_STYLES = {FOVEATE: ("#c2410c", "o-"), SMALL_CACHE: ("#f59e0b", "o:"), DISTILLED: ("#7e22ce", "o-")}
 _PEER_COLOURS = "#1d4ed8", "#047857", "#57534e", "#0e7490", "#be185d"
 _PEER_STYLES = ((colour, style) for style in ("s-", "^--") for colour in _PEER_COLOURS)
 _STYLES |= zip(PEERS, _PEER_STYLES, strict=True)

@@ -22,6 +22,7 @@ from foveate.runtime.handle import Handle
 from foveate.runtime.model import Variant
 
 FOVEATE, SMALL_CACHE, WITHOUT = "Foveate", "Foveate in 1 GiB", "Foveate without"
+DISTILLED = "Distilled"
 EASYCACHE, SOL, EASYCACHE_AND_SOL = "EasyCache", "Sol", "EasyCache and Sol"
 STEP_CACHES = "SeaCache", "FirstBlockCache", "cache-dit", EASYCACHE
 SPARK, SEACACHE_AND_SOL, SEACACHE_AND_SPARK = "Spark", "SeaCache and Sol", "SeaCache and Spark"

@@ -16,6 +16,7 @@ from torch import Tensor
 from foveate import ranks
 from foveate.bench import curves
 from foveate.bench.methods import (
+    DISTILLED,
     EXACT,
     FOVEATE,
     PEERS,
@@ -84,7 +85,9 @@ class Bench:
         """Compile what a method needs at this size, which is no part of its time."""
         ours = method is not None and method.name.startswith(FOVEATE)
         size = [case.about[side] for side in ("frames", "height", "width")]
-        if (key := (size, FOVEATE if ours else method and method.name)) in self._warm:
+        kind = FOVEATE if ours else method and method.name
+        # A distilled model's tolerance decides whether its CFG branches share a selection.
+        if (key := (size, str(method) if kind == DISTILLED else kind)) in self._warm:
             return
         self._warm.append(key)
         methods = [method]

@@ -20,13 +20,23 @@ def _repeated(x: Tensor, axis: int, size: int, shared: bool = False) -> Tensor:
     return wide / sources.bincount()[sources] if shared else wide
 
 
-def _widened(name: str, weight: Tensor, shape: torch.Size) -> Tensor:
+def widened(name: str, weight: Tensor, shape: torch.Size) -> Tensor:
+    """The small model's `weight` of this name, in the wide model's `shape`."""
     if name.endswith("scale_shift_table"):
         return _repeated(weight, -1, shape[-1])
     if weight.ndim == 2:  # a linear layer adds up all the copies of each input
         weight = _repeated(weight, 1, shape[1], shared=True)
     parts = _MODULATIONS if ".time_proj." in name else 1
     return torch.cat([_repeated(part, 0, shape[0] // parts) for part in weight.chunk(parts)])
+
+
+def widened_state(small: dict[str, Tensor], wide: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A handle's `small` state, with each head's profile and predictors repeated as in `wide`."""
+    state = dict(small)
+    for name in small.keys() & wide.keys():
+        for axis, size in enumerate(wide[name].shape[1:], 1):  # the first axis is the blocks
+            state[name] = _repeated(state[name], axis, size)
+    return state
 
 
 @torch.no_grad()
@@ -45,5 +55,5 @@ def widen(pipeline: Any) -> None:
     with torch.device(small.device):
         wide = type(small).from_config(small.config, num_attention_heads=HEADS, ffn_dim=FFN_DIM)
     for (name, weight), own in zip(wide.named_parameters(), small.parameters(), strict=True):
-        weight.data = _widened(name, own.float(), weight.shape).to(own.dtype)
+        weight.data = widened(name, own.float(), weight.shape).to(own.dtype)
     pipeline.transformer = wide.eval().requires_grad_(False)

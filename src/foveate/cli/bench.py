@@ -37,6 +37,12 @@ def bench(
     calibration: Annotated[
         Path | None, _videos("Also run Foveate with this file from `foveate calibrate`.")
     ] = None,
+    distilled: Annotated[
+        Path | None,
+        _videos(
+            "Also run Foveate with the LoRA in this folder, which was distilled from PIPELINE."
+        ),
+    ] = None,
     cluster: Annotated[
         Path | None,
         _videos("Under torchrun, count the bytes that are sent between this cluster file's nodes."),
@@ -106,14 +112,15 @@ def bench(
     grids: list[Any] = [options.numbers("--grid", text, "21x45x80") for text in grid or []]
     if sweep and (grid or keep or heads or head_dim != 128):
         raise ValueError("--sweep chooses the grids, keep ratios and heads itself")
-    if pipeline is None and (prompt or prompts or only or calibration or cluster or video or widen):
+    needs_diffusers = calibration or distilled or cluster or widen
+    if pipeline is None and (prompt or prompts or only or video or needs_diffusers):
         raise ValueError("these options are for whole videos; give a PIPELINE")
     from foveate.bench import plots, suite
     from foveate.devices import best_device
     from foveate.files import format_of
     from foveate.generate.prompts import read_prompts
 
-    if comfyui and (not (fit or pipeline) or calibration or cluster or compile or widen):
+    if comfyui and (not (fit or pipeline) or compile or needs_diffusers):
         raise ValueError("--comfyui takes --fit, or a PIPELINE with --steps and --only")
     if sum([fit, train, balance, decode, request, consumer, sweep]) > 1:
         raise ValueError(
@@ -142,7 +149,7 @@ def bench(
             )
         else:
             with ranks.launched():
-                asked = only or (), calibration, cluster, compile, widen
+                asked = only or (), calibration, distilled, cluster, compile, widen
                 results = bench_videos.compare(str(pipeline), texts, *asked, video, out)
                 if ranks.rank():
                     return None

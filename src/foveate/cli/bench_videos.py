@@ -14,6 +14,7 @@ def compare(
     texts: list[str],
     only: Sequence[str],
     calibration: Path | None,
+    lora: Path | None,
     cluster: Path | None,
     compiles: bool | None,
     widens: bool,
@@ -21,13 +22,13 @@ def compare(
     out: Path,
 ) -> dict[str, Any]:
     from foveate import ranks
-    from foveate.bench import methods, subjects, traffic, videos
+    from foveate.bench import distilled, methods, subjects, traffic, videos
     from foveate.devices import best_device
 
-    if (cluster is None) != (ranks.count() == 1) or (cluster and calibration):
+    if (cluster is None) != (ranks.count() == 1) or (cluster and (calibration or lora)):
         raise ValueError(
             "--cluster needs several ranks under torchrun, and those need --cluster; neither "
-            "takes --calibration"
+            "takes --calibration or --distilled"
         )
     compiles = best_device().type == "cuda" and not cluster if compiles is None else compiles
     about = {"pipeline": pipeline, "video": video, "compiled": compiles}
@@ -37,10 +38,10 @@ def compare(
         chosen = videos.chosen_methods(only, traffic.all_methods(cluster))
         counting = functools.partial(traffic.Traffic, cluster)
         return videos.run(load, about | {"ranks": ranks.count()}, chosen, out, counting)
-    calibrated = [methods.with_calibration(calibration)] if calibration else []
-    return videos.run(
-        load, about, videos.chosen_methods(only, methods.all_methods() + calibrated), out
-    )
+    offered = methods.all_methods()
+    offered += [methods.with_calibration(calibration)] if calibration else []
+    offered += distilled.methods_of(lora, widens) if lora else []
+    return videos.run(load, about, videos.chosen_methods(only, offered), out)
 
 
 def compare_in_comfyui(
@@ -67,12 +68,13 @@ def compare_in_comfyui(
 
 def print_curves(results: dict[str, Any]) -> None:
     from foveate.bench import curves
-    from foveate.bench.methods import FOVEATE, PEERS, WITHOUT
+    from foveate.bench.methods import DISTILLED, FOVEATE, PEERS, WITHOUT
 
     found, cells = curves.points(results["rows"]), []
     peers, own = (curves.frontier(found, methods) for methods in (PEERS, [FOVEATE]))
     for point in found:
-        against = [] if point.method in PEERS else own if point.method == WITHOUT else peers
+        is_variant = point.method in (WITHOUT, DISTILLED)
+        against = [] if point.method in PEERS else own if is_variant else peers
         figures = *point[3:], curves.lead(point, against)
         forms = "{:.2f}×", "{:.1f}", "{:.1f}", "{:.4f}", "{:.1%}", "{:.1f}", "{:+.1f}"
         shown = ["-" if x is None else f.format(x) for x, f in zip(figures, forms, strict=True)]
@@ -80,8 +82,12 @@ def print_curves(results: dict[str, Any]) -> None:
     gain = "fewer bytes" if "ranks" in results else "speed"
     columns = "", gain, "PSNR dB", "lowest", "SSIM", "work", "peak GiB", "lead dB"
     print_table(f"Denoising beside dense attention on {results['device']}", columns, cells)
-    print(f"The lead is at equal cost: over the best peer, or for '{WITHOUT}' over {FOVEATE}.")
-    for method in dict.fromkeys(point.method for point in found):
+    print(
+        f"The lead is at equal cost: over the best peer, or for '{WITHOUT}' and '{DISTILLED}' "
+        f"over {FOVEATE}."
+    )
+    # A distilled model's estimate is of its forecasts alone, so it is not compared.
+    for method in dict.fromkeys(point.method for point in found if point.method != DISTILLED):
         if ratios := sorted(curves.estimate_ratios(results["rows"], method)):
             listed = ", ".join(f"{ratio:.2f}" for ratio in ratios)
             print(f"{method}, each video's true error over its estimate: {listed}")

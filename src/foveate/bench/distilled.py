@@ -1,0 +1,100 @@
+"""A distilled LoRA as one of the benchmark's methods, beside the model that it was distilled from.
+
+The LoRA is fused for each of its videos, and taken out again. So all methods share one compiled
+model, and every video is compared with the original's dense one.
+"""
+
+import functools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers.loaders.lora_base import LORA_ADAPTER_METADATA_KEY
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from foveate.bench import widening
+from foveate.bench.methods import DISTILLED, Method, transformers_of
+from foveate.data import parts, runs
+from foveate.integrations.apply import apply
+from foveate.policy.config import PRESETS, Config, changed, for_generation
+from foveate.runtime import stored
+from foveate.runtime.handle import Handle
+
+_FIRST_MATRIX, _SECOND_MATRIX = ".lora_A.weight", ".lora_B.weight"
+
+
+def methods_of(folder: Path, widens: bool) -> list[Method]:
+    """Each preset, with the LoRA and the attention settings in `folder`."""
+    if not (folder / runs.LORA).is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {runs.LORA}; --distilled takes the folder of a LoRA from "
+            "`foveate train` or `foveate.distil`"
+        )
+    parts.check(folder)
+    trained = for_generation(stored.read_config(folder))
+    return [
+        Method(
+            DISTILLED,
+            f"{preset}, {folder}",
+            functools.partial(_enabled, folder, changed(trained, tolerance=preset), widens),
+        )
+        for preset in PRESETS
+    ]
+
+
+@contextmanager
+def _enabled(folder: Path, config: Config, widens: bool, pipeline: Any) -> Iterator[Handle]:
+    model, *others = transformers_of(pipeline)
+    if others:
+        raise ValueError("--distilled takes a pipeline with one transformer")
+    with _fused(model, folder / runs.LORA, widens), apply(pipeline, config) as handle:
+        if widens:
+            handle.load_state_dict(
+                widening.widened_state(stored.read_state(folder), handle.state_dict())
+            )
+        else:
+            stored.load_into(handle, folder)
+        yield handle
+
+
+def _changes(file: Path) -> Iterator[tuple[str, Tensor]]:
+    """The path of each layer that the LoRA changes, and what it adds to that layer's weight."""
+    settings = json.loads(safe_open(file, "pt").metadata()[LORA_ADAPTER_METADATA_KEY])
+    scale = settings["transformer.lora_alpha"] / settings["transformer.r"]
+    matrices = load_file(file)
+    for key, first in matrices.items():
+        if key.endswith(_FIRST_MATRIX):
+            layer = key.removesuffix(_FIRST_MATRIX)
+            second = matrices[layer + _SECOND_MATRIX]
+            yield layer.removeprefix("transformer."), scale * second.float() @ first.float()
+
+
+@contextmanager
+def _fused(model: nn.Module, file: Path, widens: bool) -> Iterator[None]:
+    """Add the LoRA to the weights. They are restored from copies, since subtracting would round."""
+    layers, originals = dict(model.named_modules()), dict[Tensor, Tensor]()
+    try:
+        for path, change in _changes(file):
+            weight = getattr(layers.get(path), "weight", None)
+            if weight is not None and widens:
+                change = widening.widened(f"{path}.weight", change, weight.shape)
+            if weight is None or weight.shape != change.shape:
+                raise ValueError(f"{file.parent} is a LoRA for another model: {path} does not fit")
+            if weight.is_meta or weight.element_size() < 2:
+                raise ValueError(
+                    "--distilled cannot fuse a LoRA into quantised weights, or under sequential "
+                    "offloading"
+                )
+            originals[weight] = weight.detach().to("cpu", copy=True)
+            with torch.no_grad():
+                weight += change.to(weight.device)
+        yield
+    finally:
+        with torch.no_grad():
+            for weight, original in originals.items():
+                weight.copy_(original)
