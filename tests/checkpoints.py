@@ -12,10 +12,12 @@ from tests import zoo
 _TEXT = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 3}
 _TEXT |= {"num_attention_heads": 1, "num_key_value_heads": 1, "pad_token_id": 0}
 _ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+_VISION_TOKENS = {"<|vision_start|>": 4, "<|image_pad|>": 5, "<|vision_end|>": 6}
 
 
 def tokenizer():
-    words = Tokenizer(models.WordLevel({"<pad>": 0, "cat": 1, "red": 2, "blue": 3}, "<pad>"))
+    vocabulary = {"<pad>": 0, "cat": 1, "red": 2, "blue": 3, **_VISION_TOKENS}
+    words = Tokenizer(models.WordLevel(vocabulary, "<pad>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     made = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
     made.chat_template = "{{ 'cat ' * 108 }}{{ messages[-1]['content'] }}"
@@ -69,18 +71,23 @@ def hunyuan_15():
 
 
 def h3():
+    """As the published one, it has a second transformer for requests with references."""
     language = _TEXT | {"num_hidden_layers": 51, "head_dim": 16, "rope_parameters": _ROPE}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
     vision |= {"out_hidden_size": 16, "deepstack_visual_indexes": []}
     statistics = {"latent_channels": 4, "latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
+    image_token = _VISION_TOKENS["<|image_pad|>"]
+    # Qwen3-VL's own processor needs torchvision. This one holds the same image processor in PIL.
+    pictures = transformers.Qwen2VLImageProcessorPil(patch_size=16, max_pixels=64 * 64)
     pipe = diffusers.MiniMaxH3ModularPipeline()
     pipe.update_components(
         text_encoder=transformers.Qwen3VLForConditionalGeneration(
-            transformers.Qwen3VLConfig(text_config=language, vision_config=vision)
+            transformers.Qwen3VLConfig(
+                text_config=language, vision_config=vision, image_token_id=image_token
+            )
         ),
         tokenizer=tokenizer(),
-        # Qwen3-VL's own processor needs torchvision, and a prompt alone uses nothing of it.
-        processor=transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer()),
+        processor=transformers.CLIPProcessor(pictures, tokenizer()),
         vae=diffusers.AutoencoderKLMiniMaxH3(
             block_out_channels=(4,) * 6,
             layers_per_block=1,
@@ -102,6 +109,8 @@ def h3():
         scheduler=diffusers.MiniMaxH3Scheduler(),
         audio_scheduler=diffusers.MiniMaxH3Scheduler(shift=3.0),
         transformer=zoo.build("MiniMaxH3")[0],
+        transformer_ref=zoo.build("MiniMaxH3")[0],
+        reference_image_short_edge=64,
     )
     return pipe
 

@@ -24,6 +24,7 @@ from foveate.pipelines.sizes import check_sides, largest_sides
 from foveate.pipelines.sources import load_model
 from foveate.pipelines.spec import SLOTS
 from foveate.progress import say
+from foveate.runtime.stored import FOR_REFERENCES
 
 _ARGUMENTS = {
     "frames": "num_frames",
@@ -142,9 +143,12 @@ class WholePipeline:
         if (pipeline := self.modular) is None:
             return self.kind.from_pretrained(self.name, **given, **options)
         pipeline.update_components(**given)
-        pipeline.load_components(**options)  # which only logs what fails
-        for name in pipeline.null_component_names:
-            if (self.index.get(name) or [None])[0]:
+        # The commands take no references, and the transformer for those is as large as the first.
+        listed = (name for name in pipeline.null_component_names if name != FOR_REFERENCES)
+        needed = [name for name in listed if (self.index.get(name) or [None])[0]]
+        pipeline.load_components(needed, **options)  # which only logs what fails
+        for name in needed:
+            if name in pipeline.null_component_names:
                 raise ValueError(f"the {name} of {self.name} cannot be loaded; see above")
         return pipeline
 

@@ -13,6 +13,10 @@ from foveate.kernels import CENTRES, CUBE, GROUP
 from foveate.policy.config import Config, portable
 
 NAME = "foveate.safetensors"
+FOR_REFERENCES = "transformer_ref"
+"""MiniMax-H3's second transformer. A request runs either that or the first, and never both."""
+
+_SECOND_PREFIXES = "transformer_2.", f"{FOR_REFERENCES}."
 _FORMAT = "foveate-attention", 1
 _SHAPES = {"order": "bisection", "group": GROUP, "cube": CUBE, "centres": CENTRES}
 
@@ -53,13 +57,28 @@ def load_into(handle: HasState, folder: Path, name: str = NAME) -> None:
     """The state in a folder, if it has the handle's selector. It may be for one model of two."""
     if read_config(folder, name).selector != handle.config.selector:
         return
-    state, own, second = read_state(folder, name), handle.state_dict(), "transformer_2."
-    held = {key.startswith(second) for key in state if key != "version"}
-    if len(held) == 1 and any(key.startswith(second) for key in own):
-        state = {key: x for key, x in own.items() if key.startswith(second) not in held} | state
-    elif held == {True}:
-        state = {key.removeprefix(second): x for key, x in state.items()}
     try:
-        handle.load_state_dict(state)
+        handle.load_state_dict(_matched(read_state(folder, name), handle.state_dict()))
     except ValueError as error:
         raise ValueError(f"{folder / name}: {error}") from None
+
+
+def _prefix(key: str) -> str:
+    """What a state's key begins with to name its transformer. The first one has no prefix."""
+    return next((prefix for prefix in _SECOND_PREFIXES if key.startswith(prefix)), "")
+
+
+def _matched(state: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`state`, for the transformers of a handle's `own` state. One that it lacks keeps its own."""
+    held, loaded = ({_prefix(key) for key in each if key != "version"} for each in (state, own))
+    if held == {"", f"{FOR_REFERENCES}."}:
+        return {key: x for key, x in state.items() if key == "version" or _prefix(key) in loaded}
+    if len(held) != 1:
+        return state
+    # A second transformer has another prefix in MiniMax-H3, and none outside a pipeline.
+    (before,) = held
+    after = before and max(loaded)
+    renamed = {
+        key if key == "version" else after + key.removeprefix(before): x for key, x in state.items()
+    }
+    return {key: x for key, x in own.items() if _prefix(key) != after} | renamed

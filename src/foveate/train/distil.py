@@ -22,6 +22,7 @@ from foveate.integrations.changes import digest_of
 from foveate.integrations.spec import ModelSpec
 from foveate.pipelines.spec import SLOTS
 from foveate.policy.config import Config, changed
+from foveate.runtime.stored import FOR_REFERENCES
 from foveate.train import adapters, checkpoint, memory, trajectories
 from foveate.train.corpus import Corpus
 from foveate.train.export import export
@@ -58,18 +59,23 @@ def distil(
         out: the folder for the LoRA and its attention settings. If it has a checkpoint of the same
             model and settings, training resumes from there.
         steps, learning_rate, lora_rank: as in `foveate train`.
-        transformer: 2 for the second transformer of Wan 2.2.
+        transformer: 2 for the second transformer of Wan 2.2, or for MiniMax-H3's `transformer_ref`.
+            That is the default where it is the only one.
 
     The other arguments are those of `apply`, such as `keep`. An earlier `apply` is removed.
     """
     if ranks.count() > 1:
         raise ValueError("distil runs in one process; under torchrun, use `foveate train`")
     changed(Config(), **settings)  # which names a wrong setting as `apply` does
+    loaded = {prefix.removesuffix("."): x for prefix, x in transformers_of(pipeline).items()}
+    slots = (SLOTS[0], FOR_REFERENCES) if FOR_REFERENCES in loaded else SLOTS
+    if transformer == 1 and list(loaded) == [FOR_REFERENCES]:
+        transformer = 2
     given: Given = {"steps": steps, "learning_rate": learning_rate, "transformer": transformer}
     given |= {"lora": {"rank": lora_rank}, "attention": settings}
     own, folder = settings_for_pipeline(type(pipeline).__name__, given), Path(out)
-    if (model := transformers_of(pipeline).get(f"{SLOTS[transformer - 1]}.")) is None:
-        raise ValueError(f"distil needs a pipeline with a {SLOTS[transformer - 1]} loaded")
+    if (model := loaded.get(slots[transformer - 1])) is None:
+        raise ValueError(f"distil needs a pipeline with a {slots[transformer - 1]} loaded")
     model = unwrapped(model)
     known = spec or known_model_of(model)
     adapters.check_takes_lora(type(model))
