@@ -13,6 +13,7 @@ from peft import LoraConfig
 import foveate
 from foveate.integrations.apply import attach
 from foveate.integrations.schedulers import schedule_of
+from foveate.policy import fitted
 from foveate.runtime.model import Variant
 from tests import oracle, wans, zoo
 from tests.pipelines import catalogue
@@ -188,7 +189,7 @@ def test_two_prompts_from_one_noise_are_two_videos(name, guidance):
     assert error(0) < max(1.5 * error(1e-4), 1e-3)
 
 
-def test_the_worst_video_of_a_batch_is_the_one_that_is_reported():
+def test_the_worst_video_of_a_batch_is_the_one_that_is_reported(monkeypatch):
     model, given = wans.smooth_transformer(), wans.inputs()
     easy, hard = (
         given["hidden_states"].mean((2, 3, 4), keepdim=True).expand(1, 16, 3, 12, 18),
@@ -206,7 +207,10 @@ def test_the_worst_video_of_a_batch_is_the_one_that_is_reported():
 
     alone = reported(hard)
     assert reported(easy) < alone / 3
-    assert reported(easy, easy, hard, easy, easy) == pytest.approx(alone, rel=0.1)
+    # The easy video's forecasts miss by more, so the batch takes its sensitivity from that one.
+    assert alone <= reported(easy, easy, hard, easy, easy) < 1.2 * alone
+    monkeypatch.setattr(fitted, "MOST_SENSITIVITY", fitted.LEAST_SENSITIVITY)
+    assert reported(easy, easy, hard, easy, easy) == pytest.approx(reported(hard), rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -54,33 +54,37 @@ def swap_heads(attention):
     attention.to_out[0].weight.copy_(attention.to_out[0].weight.roll(16, 1))
 
 
-REWRITES = [move_offset, *map(moving_factor, (32, 16, 1)), swap_heads]
+SCALE_CHANNELS = moving_factor(1)
+REWRITES = [move_offset, moving_factor(32), moving_factor(16), SCALE_CHANNELS, swap_heads]
 
 
 def before_and_after(pipe, rewrite, **settings):
+    """Both reports, and the true error afterwards over the one before."""
     (latents, before), dense = run(pipe, **settings), wans.sample(pipe, GRID, guidance_scale=1)
     with torch.no_grad():
         for block in pipe.transformer.blocks:
             rewrite(block.attn1)
     assert oracle.error(wans.sample(pipe, GRID, guidance_scale=1), dense) < 1e-5
     assert before.sparse_calls and oracle.error(latents, dense) > 1e-4
-    return before, run(pipe, **settings)[1]
+    rewritten, after = run(pipe, **settings)
+    return before, after, oracle.error(rewritten, dense) / oracle.error(latents, dense)
 
 
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_other_weights_for_one_function_get_the_same_estimate(pipe, rewrite):
     fixed = {"dispatch": "sparse", "keep": 0.3, "reuse": True, "cache_gib": 0, "offload_gib": 0}
-    before, after = before_and_after(pipe, rewrite, **fixed)
+    before, after, _ = before_and_after(pipe, rewrite, **fixed)
     assert after.request.error == pytest.approx(before.request.error, rel=0.05)
 
 
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_they_get_the_same_plan_if_plans_follow_every_stream_gain(pipe, rewrite, monkeypatch):
     monkeypatch.setattr(fitted, "USUAL_GAINS", (fitted.MEAN_GAIN, fitted.MEAN_GAIN))
-    before, after = before_and_after(pipe, rewrite, tolerance=0.2)
+    before, after, growth = before_and_after(pipe, rewrite, tolerance=0.2)
     # The repair and the selection depend a little on the channels' scales, as does the true error.
-    assert after.request.error == pytest.approx(before.request.error, rel=0.1)
-    assert after.keep == pytest.approx(before.keep, rel=0.05)
+    of_error, of_keep = (0.1, 0.05) if rewrite is SCALE_CHANNELS else (1e-3, 1e-3)
+    assert after.request.error / growth == pytest.approx(before.request.error, rel=of_error)
+    assert after.keep == pytest.approx(before.keep, rel=of_keep)
 
 
 @pytest.mark.parametrize("quiet", [0, 1])

@@ -140,4 +140,4 @@ def test_the_last_step_is_forecast_only_at_a_small_sigma_and_its_error_is_counte
         error = oracle.error(sample(request.step), want)
     report = request.report()
     assert report.schedule == "AAA" + mark and (error > 0) == (mark == ".")
-    assert mark == "A" or 0.03 < report.error < 0.1
+    assert mark == "A" or 0.1 < report.error < error
