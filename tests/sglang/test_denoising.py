@@ -98,14 +98,10 @@ def test_a_share_of_the_keys_gives_the_same_on_two_ranks_as_on_one(results, fami
 
 
 def test_split_cfg_branches_are_estimated_as_their_guided_sum(results):
-    """The layouts have different plans, so each estimate is taken over its own true error."""
-
-    def ratio(layout):
-        cases = results(layout)[0]["wan"]
-        estimate = float(cases["whole policy"]["report"].split("estimated error ")[1].split()[0])
-        return estimate / error(cases["whole policy"], cases["plain"])
-
-    assert 1 / 2 < ratio("CFG parallel") / ratio("one rank") < 2
+    one, two = (results(x)[0]["wan"]["few keys, measured"] for x in ("one rank", "CFG parallel"))
+    want, got = (float(x["report"].split("estimated error ")[1].split()[0]) for x in (one, two))
+    assert error(two, one) < ROUNDING["wan"] and want > 0.01
+    assert got == pytest.approx(want, rel=0.01)
 
 
 @every_layout

@@ -28,6 +28,8 @@ CASES = {
     "exact": {"tolerance": 1e-9},
     "all keys": {"dispatch": "sparse", "keep": 0.9999},
     "few keys": {"dispatch": "sparse", "keep": 0.3},
+    "few keys, measured": {"dispatch": "sparse", "keep": 0.3, "reuse": True, "tolerance": 1e-9}
+    | {"cache_gib": 0, "offload_gib": 0},
     "forecasts": {"dispatch": "dense", "reuse": True, "tolerance": "fast"},
     "whole policy": {"tolerance": 0.5},
 }

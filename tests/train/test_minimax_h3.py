@@ -54,6 +54,7 @@ def test_a_hub_id_is_distilled_from_pictures_without_the_second_transformer(
     shutil.copytree(model, snapshot, ignore=shutil.ignore_patterns("transformer_ref"))
     index = snapshot / "modular_model_index.json"
     index.write_text(index.read_text().replace(json.dumps(str(model)), '"some/h3"'))
+    shutil.copy(index, snapshot / "model_index.json")  # the published one has both
     for part in ("processor", "tokenizer"):  # the cache also notes which files the hub lacks
         (absent := home / ".no_exist" / commit / part).mkdir(parents=True)
         (absent / "config.json").touch()
