@@ -115,6 +115,15 @@ def test_it_resumes_only_the_same_job_and_exactly(tmp_path, monkeypatch):
     assert len(calls) == 9
 
 
+@pytest.mark.parametrize(("steps", "learns"), [(2, False), (8, True)])
+def test_a_run_that_ends_before_its_predictors_are_ready_says_so(tmp_path, capsys, steps, learns):
+    pipe = families.build(wans.whole_pipeline)
+    foveate.distil(pipe, requests(), tmp_path, steps=steps, recall=0.01, lora_rank=2, taper=0)
+    lora = load_file(tmp_path / runs.LORA)
+    assert any(x.any() for key, x in lora.items() if "lora_B" in key) == learns
+    assert ("2 of 2 blocks were still dense" in capsys.readouterr().err) != learns
+
+
 def test_the_second_transformer_learns_alone(tmp_path):
     pipe = families.build(families.wan_two)
     foveate.distil(pipe, requests(), tmp_path, transformer=2, **QUICK)

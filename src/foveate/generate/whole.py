@@ -97,7 +97,8 @@ class WholePipeline:
         from_image = "ImageToVideo" in self.kind.__name__ and "latents" not in call
         required = self.required | ({"image"} & self.defaults.keys() if from_image else set())
         for name in sorted(required - call.keys()):
-            flag = "--image" if name == "image" else f"--argument {name}=VALUE"
+            of_image = "--image, or for distilling --images"
+            flag = of_image if name == "image" else f"--argument {name}=VALUE"
             raise ValueError(f"{self.kind.__name__} needs {flag}")
         return call
 

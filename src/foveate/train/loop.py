@@ -21,6 +21,7 @@ from foveate.policy.config import Config
 from foveate.progress import bar, say
 from foveate.runtime import stored
 from foveate.runtime.handle import Handle
+from foveate.runtime.report import Report
 from foveate.train import checkpoint, review
 from foveate.train.batches import Batches, Draw
 from foveate.train.checkpoint import Progress
@@ -67,6 +68,17 @@ def _warn_if_killed_within(seconds: float) -> None:
         say(
             f"A step and a checkpoint take {seconds:.0f} s, and torchrun kills {left:g} s after a "
             f"signal; to keep the last steps, {cure}"
+        )
+
+
+def _warn_of_dense_blocks(report: Report, settings: Settings) -> None:
+    """Warn if generation would make blocks sparse that training has left in stage 1."""
+    dense = sum(block.stage == 1 for block in report.blocks)
+    if dense and settings.attention.dispatch == "sparse" and settings.tune != "predictors":
+        say(
+            f"{dense} of {len(report.blocks)} blocks were still dense when training ended, because "
+            "their predictors were not ready. They will be sparse in generation without having "
+            "learnt that, so train for more steps, or start again with the pooled selector"
         )
 
 
@@ -144,7 +156,8 @@ class Loop:
                 self.progress = Progress(drawn.step, drawn.cursors)
                 advance(self._after(drawn, caught))
         if self.progress.step > done:
-            say(str(self.handle.report()))
+            say(str(report := self.handle.report()))
+            _warn_of_dense_blocks(report, settings)
 
     def _after(self, drawn: Draw, caught: list[int]) -> str | None:
         """Log, validate, save and sample if those are due. Returns a note for the progress bar."""
