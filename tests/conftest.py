@@ -95,3 +95,18 @@ def run(clips, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     train(clips, folder, SETTINGS)
     return folder
+
+
+@pytest.fixture
+def hub_snapshot(tmp_path, monkeypatch):
+    """A function that gives the folder for a hub id's files, in a cache that is used offline."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def snapshot(hub_id):
+        home, commit = tmp_path / "hub" / f"models--{hub_id.replace('/', '--')}", "a" * 40
+        (home / "refs").mkdir(parents=True)
+        (home / "refs/main").write_text(commit)
+        return home / "snapshots" / commit
+
+    return snapshot

@@ -205,15 +205,10 @@ def test_a_bad_request_is_named_before_any_weights_load(pretrained, tmp_path):
         load_subject(str(tmp_path / "m"), ["cat"], 0, {"height": 100})
 
 
-def test_a_sharded_hub_model_in_the_cache_works_offline(pretrained, tmp_path, monkeypatch):
-    home, commit = tmp_path / "models--some--wan", "a" * 40
+def test_a_sharded_hub_model_in_the_cache_works_offline(pretrained, hub_snapshot):
     pipe = diffusers.WanPipeline.from_pretrained(pretrained)
-    pipe.save_pretrained(home / "snapshots" / commit, max_shard_size="50KB")
-    assert list(home.glob("snapshots/*/transformer/*.index.json"))
-    (home / "refs").mkdir()
-    (home / "refs/main").write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    pipe.save_pretrained(snapshot := hub_snapshot("some/wan"), max_shard_size="50KB")
+    assert list(snapshot.glob("transformer/*.index.json"))
     sampler = load_sampler("some/wan")
     latents = sampler.denoise(request := sampler.request(prompt="cat", **SIZE), None)
     assert torch.equal(latents, theirs(pipe)) and len(sampler.decode(latents, request)) == 5

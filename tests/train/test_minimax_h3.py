@@ -17,13 +17,14 @@ from foveate.runtime import stored
 from foveate.runtime.model import Variant
 from tests import checkpoints
 from tests.release.store import command
+from tests.train import test_distil
 from tests.train.test_trainer import on_cpu
 from tests.train.test_whole_pipelines import write_pictures
 
 pytestmark = on_cpu
 SIZE = {"num_frames": 124, "height": 64, "width": 64, "num_inference_steps": 3}
 FLAGS = "--size 64x64 --frames 124 --sampling-steps 3 --steps 2 --selector pooled"
-QUICK = {"steps": 2, "lora_rank": 2, "selector": "pooled", "taper": 0, "learning_rate": 0.5}
+QUICK = test_distil.QUICK | {"learning_rate": 0.5}
 RED = Image.new("RGB", (64, 64), "red")
 WITH_REFERENCE = {**SIZE, "prompt": "cat", "references": [MiniMaxH3ImageReference(image=RED)]}
 
@@ -34,9 +35,8 @@ def model(tmp_path_factory):
 
 
 def load(model, workflow=None):
-    (pipe := diffusers.ModularPipeline.from_pretrained(str(model))).load_components(
-        workflow=workflow
-    )
+    pipe = diffusers.ModularPipeline.from_pretrained(str(model))
+    pipe.load_components(workflow=workflow)
     return pipe
 
 
@@ -47,21 +47,16 @@ def video(pipe, request):
 
 
 def test_a_hub_id_is_distilled_from_pictures_without_the_second_transformer(
-    model, tmp_path, monkeypatch
+    model, tmp_path, monkeypatch, hub_snapshot
 ):
-    home, commit = tmp_path / "hub" / "models--some--h3", "a" * 40
-    snapshot = home / "snapshots" / commit
+    snapshot = hub_snapshot("some/h3")
     shutil.copytree(model, snapshot, ignore=shutil.ignore_patterns("transformer_ref"))
     index = snapshot / "modular_model_index.json"
     index.write_text(index.read_text().replace(json.dumps(str(model)), '"some/h3"'))
     shutil.copy(index, snapshot / "model_index.json")  # the published one has both
     for part in ("processor", "tokenizer"):  # the cache also notes which files the hub lacks
-        (absent := home / ".no_exist" / commit / part).mkdir(parents=True)
+        (absent := snapshot.parents[1] / ".no_exist" / snapshot.name / part).mkdir(parents=True)
         (absent / "config.json").touch()
-    (home / "refs").mkdir()
-    (home / "refs/main").write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(home.parent))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     write_pictures(tmp_path / "pictures")
     command(f"train --images pictures --model some/h3 --out run {FLAGS}")

@@ -5,27 +5,22 @@ model, and every video is compared with the original's dense one.
 """
 
 import functools
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers.loaders.lora_base import LORA_ADAPTER_METADATA_KEY
-from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from foveate.bench import widening
 from foveate.bench.methods import DISTILLED, Method, transformers_of
 from foveate.data import parts, runs
 from foveate.integrations.apply import apply
+from foveate.pipelines import loras
 from foveate.policy.config import PRESETS, Config, changed, for_generation
 from foveate.runtime import stored
 from foveate.runtime.handle import Handle
-
-_FIRST_MATRIX, _SECOND_MATRIX = ".lora_A.weight", ".lora_B.weight"
 
 
 def methods_of(folder: Path, widens: bool) -> list[Method]:
@@ -62,24 +57,12 @@ def _enabled(folder: Path, config: Config, widens: bool, pipeline: Any) -> Itera
         yield handle
 
 
-def _changes(file: Path) -> Iterator[tuple[str, Tensor]]:
-    """The path of each layer that the LoRA changes, and what it adds to that layer's weight."""
-    settings = json.loads(safe_open(file, "pt").metadata()[LORA_ADAPTER_METADATA_KEY])
-    scale = settings["transformer.lora_alpha"] / settings["transformer.r"]
-    matrices = load_file(file)
-    for key, first in matrices.items():
-        if key.endswith(_FIRST_MATRIX):
-            layer = key.removesuffix(_FIRST_MATRIX)
-            second = matrices[layer + _SECOND_MATRIX]
-            yield layer.removeprefix("transformer."), scale * second.float() @ first.float()
-
-
 @contextmanager
 def _fused(model: nn.Module, file: Path, widens: bool) -> Iterator[None]:
     """Add the LoRA to the weights. They are restored from copies, since subtracting would round."""
     layers, originals = dict(model.named_modules()), dict[Tensor, Tensor]()
     try:
-        for path, change in _changes(file):
+        for path, change in loras.weight_changes(file):
             weight = getattr(layers.get(path), "weight", None)
             if weight is not None and widens:
                 change = widening.widened(f"{path}.weight", change, weight.shape)

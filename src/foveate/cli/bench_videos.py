@@ -73,8 +73,8 @@ def print_curves(results: dict[str, Any]) -> None:
     found, cells = curves.points(results["rows"]), []
     peers, own = (curves.frontier(found, methods) for methods in (PEERS, [FOVEATE]))
     for point in found:
-        is_variant = point.method in (WITHOUT, DISTILLED)
-        against = [] if point.method in PEERS else own if is_variant else peers
+        baseline = own if point.method in (WITHOUT, DISTILLED) else peers
+        against = [] if point.method in PEERS else baseline
         figures = *point[3:], curves.lead(point, against)
         forms = "{:.2f}×", "{:.1f}", "{:.1f}", "{:.4f}", "{:.1%}", "{:.1f}", "{:+.1f}"
         shown = ["-" if x is None else f.format(x) for x, f in zip(figures, forms, strict=True)]

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from foveate.pipelines.loras import Factors, factors_by_layer
+
 
 class Naming(NamedTuple):
     """How one of ComfyUI's models differs from diffusers'.
@@ -82,21 +84,14 @@ _COVERED = re.compile(
 )
 
 
-class _Factors(NamedTuple):
-    """A layer's LoRA adds `up @ down` to its weight."""
-
-    down: Tensor
-    up: Tensor
-
-
 def uncovered_layers(weights: Mapping[str, Tensor]) -> list[str]:
     """The layers of a LoRA whose names in ComfyUI are not known."""
-    return [layer for layer in _factors(weights) if not _COVERED.fullmatch(layer)]
+    return [layer for layer in factors_by_layer(weights) if not _COVERED.fullmatch(layer)]
 
 
 def save(naming: Naming, weights: Mapping[str, Tensor], scale: float, file: Path) -> None:
     """`weights` have peft's names, such as `LAYER.lora_A.weight`. `scale` is alpha over rank."""
-    layers = {naming.name_of(name): each for name, each in _factors(weights).items()}
+    layers = {naming.name_of(name): each for name, each in factors_by_layer(weights).items()}
     for whole, parts in naming.fused.items():
         blocks = {n.removesuffix(part) for n in layers for part in parts if n.endswith(f".{part}")}
         for block in blocks:
@@ -111,16 +106,8 @@ def save(naming: Naming, weights: Mapping[str, Tensor], scale: float, file: Path
     save_file(tensors, file)
 
 
-def _factors(weights: Mapping[str, Tensor]) -> dict[str, _Factors]:
-    layers = (key.removesuffix(".lora_A.weight") for key in weights if ".lora_A." in key)
-    return {
-        name: _Factors(weights[f"{name}.lora_A.weight"], weights[f"{name}.lora_B.weight"])
-        for name in layers
-    }
-
-
-def _fused(parts: list[_Factors | None]) -> _Factors:
+def _fused(parts: list[Factors | None]) -> Factors:
     """One LoRA, of the summed rank, for layers of equal size. A layer may have no LoRA."""
     down, up = next(each for each in parts if each is not None)
     downs, ups = zip(*(each or (down[:0], up[:, :0]) for each in parts), strict=True)
-    return _Factors(torch.cat(downs), torch.block_diag(*ups))
+    return Factors(torch.cat(downs), torch.block_diag(*ups))

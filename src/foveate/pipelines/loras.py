@@ -1,12 +1,14 @@
 """Loading LoRAs as people share them, and writing those that are trained here."""
 
 import copy
+import json
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffusers.loaders import WanLoraLoaderMixin
-from diffusers.loaders.lora_base import LORA_WEIGHT_NAME_SAFE
+from diffusers.loaders.lora_base import LORA_ADAPTER_METADATA_KEY, LORA_WEIGHT_NAME_SAFE
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
@@ -112,6 +114,22 @@ def _load_into(pipeline: Any, transformer: int, path: Path, adapter: str) -> lis
     return list(safe_open(file, "pt").keys())
 
 
+class Factors(NamedTuple):
+    """The two matrices of one layer's LoRA. It adds a multiple of `up @ down` to the weight."""
+
+    down: Tensor
+    up: Tensor
+
+
+def factors_by_layer(weights: Mapping[str, Tensor]) -> dict[str, Factors]:
+    """`weights` have peft's names, such as `LAYER.lora_A.weight`."""
+    layers = (key.removesuffix(".lora_A.weight") for key in weights if ".lora_A." in key)
+    return {
+        name: Factors(weights[f"{name}.lora_A.weight"], weights[f"{name}.lora_B.weight"])
+        for name in layers
+    }
+
+
 def save(weights: dict[str, Tensor], config: Any, file: Path) -> None:
     """A transformer's LoRA, with peft's `config`. Every pipeline has this format."""
     WanLoraLoaderMixin.save_lora_weights(
@@ -120,3 +138,11 @@ def save(weights: dict[str, Tensor], config: Any, file: Path) -> None:
         weight_name=file.name,
         transformer_lora_adapter_metadata=config.to_dict(),
     )
+
+
+def weight_changes(file: Path) -> Iterator[tuple[str, Tensor]]:
+    """Read a file that `save` wrote. Yields each layer's path, and what is added to its weight."""
+    settings = json.loads(safe_open(file, "pt").metadata()[LORA_ADAPTER_METADATA_KEY])
+    scale = settings["transformer.lora_alpha"] / settings["transformer.r"]
+    for layer, (down, up) in factors_by_layer(load_file(file)).items():
+        yield layer.removeprefix("transformer."), scale * up.float() @ down.float()

@@ -57,8 +57,9 @@ def load_into(handle: HasState, folder: Path, name: str = NAME) -> None:
     """The state in a folder, if it has the handle's selector. It may be for one model of two."""
     if read_config(folder, name).selector != handle.config.selector:
         return
+    state = _matched(read_state(folder, name), handle.state_dict())
     try:
-        handle.load_state_dict(_matched(read_state(folder, name), handle.state_dict()))
+        handle.load_state_dict(state)
     except ValueError as error:
         raise ValueError(f"{folder / name}: {error}") from None
 
@@ -77,7 +78,8 @@ def _matched(state: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tens
         return state
     # A second transformer has another prefix in MiniMax-H3, and none outside a pipeline.
     (before,) = held
-    after = before and max(loaded)
+    second = next((prefix for prefix in _SECOND_PREFIXES if prefix in loaded), "")
+    after = second if before else ""
     renamed = {
         key if key == "version" else after + key.removeprefix(before): x for key, x in state.items()
     }
