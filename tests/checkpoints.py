@@ -71,7 +71,7 @@ def hunyuan_15():
 
 
 def h3():
-    """As the published one, it has a second transformer for requests with references."""
+    """Like the published pipeline, it has a second transformer for requests with references."""
     language = _TEXT | {"num_hidden_layers": 51, "head_dim": 16, "rope_parameters": _ROPE}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
     vision |= {"out_hidden_size": 16, "deepstack_visual_indexes": []}

@@ -174,7 +174,7 @@ def test_mistakes_are_named_from_the_index_alone(folders, clips, tmp_path):
     with pytest.raises(ValueError, match=r"takes no --image.*--pipeline"):
         train(None, run, given, images=write_pictures(tmp_path / "pictures"))
     from_image = {"sampling": {"pipeline": "LTX2ImageToVideoPipeline"}}
-    with pytest.raises(ValueError, match="for distilling --images"):
+    with pytest.raises(ValueError, match="or --images when distilling"):
         train(None, run, given | from_image, prompts=["cat"])
     (tmp_path / "pictures" / "1.png").write_bytes(b"no picture")
     with pytest.raises(ValueError, match=r"1\.png cannot be read"):

@@ -1,7 +1,8 @@
-"""A distilled LoRA as one of the benchmark's methods, beside the model that it was distilled from.
+"""Runs a distilled LoRA in the video benchmark, beside the model that it was distilled from.
 
-The LoRA is fused for each of its videos, and taken out again. So all methods share one compiled
-model, and every video is compared with the original's dense one.
+The LoRA is fused into the weights before each of its videos, and the weights are restored
+afterwards. All methods can therefore share one compiled model, and every video is compared with the
+original model's dense video.
 """
 
 import functools
@@ -24,7 +25,7 @@ from foveate.runtime.handle import Handle
 
 
 def methods_of(folder: Path, widens: bool) -> list[Method]:
-    """Each preset, with the LoRA and the attention settings in `folder`."""
+    """A method for each preset tolerance, using the LoRA and attention settings in `folder`."""
     if not (folder / runs.LORA).is_file():
         raise FileNotFoundError(
             f"{folder} has no {runs.LORA}; --distilled takes the folder of a LoRA from "
@@ -46,7 +47,7 @@ def methods_of(folder: Path, widens: bool) -> list[Method]:
 def _enabled(folder: Path, config: Config, widens: bool, pipeline: Any) -> Iterator[Handle]:
     model, *others = transformers_of(pipeline)
     if others:
-        raise ValueError("--distilled takes a pipeline with one transformer")
+        raise ValueError("--distilled takes a pipeline with one transformer, and this one has two")
     with _fused(model, folder / runs.LORA, widens), apply(pipeline, config) as handle:
         if widens:
             handle.load_state_dict(
@@ -59,7 +60,10 @@ def _enabled(folder: Path, config: Config, widens: bool, pipeline: Any) -> Itera
 
 @contextmanager
 def _fused(model: nn.Module, file: Path, widens: bool) -> Iterator[None]:
-    """Add the LoRA to the weights. They are restored from copies, since subtracting would round."""
+    """Add the LoRA to the model's weights for the length of the context.
+
+    The weights are restored from copies, since subtracting the LoRA would leave rounding errors.
+    """
     layers, originals = dict(model.named_modules()), dict[Tensor, Tensor]()
     try:
         for path, change in loras.weight_changes(file):
@@ -70,8 +74,8 @@ def _fused(model: nn.Module, file: Path, widens: bool) -> Iterator[None]:
                 raise ValueError(f"{file.parent} is a LoRA for another model: {path} does not fit")
             if weight.is_meta or weight.element_size() < 2:
                 raise ValueError(
-                    "--distilled cannot fuse a LoRA into quantised weights, or under sequential "
-                    "offloading"
+                    "--distilled cannot fuse a LoRA into weights that are quantised or "
+                    "sequentially offloaded; load the pipeline without either"
                 )
             originals[weight] = weight.detach().to("cpu", copy=True)
             with torch.no_grad():

@@ -86,7 +86,7 @@ class Bench:
         ours = method is not None and method.name.startswith(FOVEATE)
         size = [case.about[side] for side in ("frames", "height", "width")]
         kind = FOVEATE if ours else method and method.name
-        # A distilled model's tolerance decides whether its CFG branches share a selection.
+        # With a distilled LoRA each tolerance is warmed up, since they may run different kernels.
         if (key := (size, str(method) if kind == DISTILLED else kind)) in self._warm:
             return
         self._warm.append(key)

@@ -31,7 +31,10 @@ def widened(name: str, weight: Tensor, shape: torch.Size) -> Tensor:
 
 
 def widened_state(small: dict[str, Tensor], wide: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A handle's `small` state, with each head's profile and predictors repeated as in `wide`."""
+    """The small model's state of Foveate, with its heads repeated to the shapes in `wide`.
+
+    Both arguments are as `Handle.state_dict` gives them.
+    """
     state = dict(small)
     for name in small.keys() & wide.keys():
         for axis, size in enumerate(wide[name].shape[1:], 1):  # the first axis is the blocks

@@ -40,7 +40,8 @@ def bench(
     distilled: Annotated[
         Path | None,
         _videos(
-            "Also run Foveate with the LoRA in this folder, which was distilled from PIPELINE."
+            "Also run Foveate with the LoRA in this folder, which must have been distilled from "
+            "PIPELINE. Its videos are compared with those of the model without the LoRA."
         ),
     ] = None,
     cluster: Annotated[

@@ -27,8 +27,8 @@ def compare(
 
     if (cluster is None) != (ranks.count() == 1) or (cluster and (calibration or lora)):
         raise ValueError(
-            "--cluster needs several ranks under torchrun, and those need --cluster; neither "
-            "takes --calibration or --distilled"
+            "--cluster needs several ranks under torchrun, and several ranks need --cluster; it "
+            "cannot be combined with --calibration or --distilled"
         )
     compiles = best_device().type == "cuda" and not cluster if compiles is None else compiles
     about = {"pipeline": pipeline, "video": video, "compiled": compiles}
@@ -83,10 +83,11 @@ def print_curves(results: dict[str, Any]) -> None:
     columns = "", gain, "PSNR dB", "lowest", "SSIM", "work", "peak GiB", "lead dB"
     print_table(f"Denoising beside dense attention on {results['device']}", columns, cells)
     print(
-        f"The lead is at equal cost: over the best peer, or for '{WITHOUT}' and '{DISTILLED}' "
-        f"over {FOVEATE}."
+        "The lead is the PSNR that a row gains over the best other tool at the same cost. The "
+        f"rows '{WITHOUT}' and '{DISTILLED}' are compared with {FOVEATE}'s presets instead."
     )
-    # A distilled model's estimate is of its forecasts alone, so it is not compared.
+    # A distilled model's estimate covers only its forecasts, and not its distance from the
+    # original model, so it cannot be compared with the true error.
     for method in dict.fromkeys(point.method for point in found if point.method != DISTILLED):
         if ratios := sorted(curves.estimate_ratios(results["rows"], method)):
             listed = ", ".join(f"{ratio:.2f}" for ratio in ratios)

@@ -97,7 +97,7 @@ class WholePipeline:
         from_image = "ImageToVideo" in self.kind.__name__ and "latents" not in call
         required = self.required | ({"image"} & self.defaults.keys() if from_image else set())
         for name in sorted(required - call.keys()):
-            of_image = "--image, or for distilling --images"
+            of_image = "--image when generating, or --images when distilling"
             flag = of_image if name == "image" else f"--argument {name}=VALUE"
             raise ValueError(f"{self.kind.__name__} needs {flag}")
         return call
@@ -144,7 +144,8 @@ class WholePipeline:
         if (pipeline := self.modular) is None:
             return self.kind.from_pretrained(self.name, **given, **options)
         pipeline.update_components(**given)
-        # The commands take no references, and the transformer for those is as large as the first.
+        # MiniMax-H3's transformer for references is as large as its first one. It is left out,
+        # because the commands take no references.
         listed = (name for name in pipeline.null_component_names if name != FOR_REFERENCES)
         needed = [name for name in listed if (self.index.get(name) or [None])[0]]
         pipeline.load_components(needed, **options)  # which only logs what fails

@@ -14,7 +14,7 @@ from foveate.policy.config import Config, portable
 
 NAME = "foveate.safetensors"
 FOR_REFERENCES = "transformer_ref"
-"""MiniMax-H3's second transformer. A request runs either that or the first, and never both."""
+"""The name of MiniMax-H3's second transformer, which replaces the first if there are references."""
 
 _SECOND_PREFIXES = "transformer_2.", f"{FOR_REFERENCES}."
 _FORMAT = "foveate-attention", 1
@@ -70,13 +70,17 @@ def _prefix(key: str) -> str:
 
 
 def _matched(state: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`state`, for the transformers of a handle's `own` state. One that it lacks keeps its own."""
+    """Adapt a stored `state` to the transformers of a handle, whose present state is `own`.
+
+    A transformer for which nothing was stored keeps its present state.
+    """
     held, loaded = ({_prefix(key) for key in each if key != "version"} for each in (state, own))
     if held == {"", f"{FOR_REFERENCES}."}:
         return {key: x for key, x in state.items() if key == "version" or _prefix(key) in loaded}
     if len(held) != 1:
         return state
-    # A second transformer has another prefix in MiniMax-H3, and none outside a pipeline.
+    # The stored state is of one transformer. If that is a second one, it gets the prefix of this
+    # handle's second transformer, or no prefix if the handle has only one.
     (before,) = held
     second = next((prefix for prefix in _SECOND_PREFIXES if prefix in loaded), "")
     after = second if before else ""

@@ -59,8 +59,8 @@ def distil(
         out: the folder for the LoRA and its attention settings. If it has a checkpoint of the same
             model and settings, training resumes from there.
         steps, learning_rate, lora_rank: as in `foveate train`.
-        transformer: 2 for the second transformer of Wan 2.2, or for MiniMax-H3's `transformer_ref`.
-            That is the default where it is the only one.
+        transformer: 2 trains Wan 2.2's low-noise transformer, or MiniMax-H3's `transformer_ref`.
+            If `transformer_ref` is the only transformer that is loaded, it is trained by default.
 
     The other arguments are those of `apply`, such as `keep`. An earlier `apply` is removed.
     """

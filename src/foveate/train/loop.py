@@ -72,13 +72,14 @@ def _warn_if_killed_within(seconds: float) -> None:
 
 
 def _warn_of_dense_blocks(report: Report, settings: Settings) -> None:
-    """Warn if generation would make blocks sparse that training has left in stage 1."""
+    """Warn of blocks that were trained only with dense attention, and will generate with sparse."""
     dense = sum(block.stage == 1 for block in report.blocks)
     if dense and settings.attention.dispatch == "sparse" and settings.tune != "predictors":
         say(
             f"{dense} of {len(report.blocks)} blocks were still dense when training ended, because "
-            "their predictors were not ready. They will be sparse in generation without having "
-            "learnt that, so train for more steps, or start again with the pooled selector"
+            "their predictors did not yet select keys accurately enough. When you generate, these "
+            "blocks will use sparse attention although they were never trained with it. Train for "
+            "more steps, or start again with `--selector pooled` (`selector='pooled'` in Python)"
         )
 
 
