@@ -1,9 +1,12 @@
+import re
+
 import diffusers
 import pytest
 import torch
 
 from foveate.bench import consumer, decoding, fitting, large_training, requests
 from foveate.bench.projection import Shape
+from foveate.cli import bench_parts
 
 TRANSFORMER = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 2, "ffn_dim": 16}
 TEXT = {"vocab_size": 384, "d_model": 4096, "d_ff": 8, "num_layers": 1, "num_heads": 1}
@@ -63,6 +66,16 @@ def test_large_training_times_every_block_of_each_kind_of_step(cap_gib, fp8, mon
     calls = [each.report().sparse_calls for each in handles]
     assert calls == ([3, 3, 1, 3] if cap_gib else [1, 3])  # each timed step follows a warm-up
     assert all((row.projected_seconds is None) == bool(cap_gib) for row in rows)
+
+
+def test_large_training_prints_speeds_over_the_dense_step(monkeypatch, capsys):
+    rows = [large_training.Row("sparse", 2.0, 1.0), large_training.Row("dense", 6.0, 1.0)]
+    monkeypatch.setattr(bench_parts, "_gpu_name", lambda *_: "a GPU")
+    monkeypatch.setattr(large_training, "CASES", large_training.CASES[:1])
+    monkeypatch.setattr(large_training, "measure", lambda _: iter(rows))
+    bench_parts.large_training()
+    printed = capsys.readouterr().out
+    assert re.search(r"sparse\W+3\.00×", printed) and re.search(r"dense\W+1\.00×", printed)
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def large_training() -> None:
     from foveate.bench import large_training as job
 
     for case in map(job.with_blocks_that_fit, job.CASES):
-        dense, *_ = rows = list(job.measure(case))
+        rows = list(job.measure(case))
+        (dense,) = (row for row in rows if row.name == "dense")
         learns = f"a LoRA in {case.cap_gib} GiB" if case.cap_gib else "all weights"
         print_table(
             f"{case.shape.blocks} blocks of {case.shape.name}{' in FP8' * case.fp8} at "

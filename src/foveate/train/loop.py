@@ -17,7 +17,7 @@ from torch.distributed.launcher import LaunchConfig
 from foveate import ranks
 from foveate.data.runs import Recipe, Settings
 from foveate.devices import best_device
-from foveate.policy.config import Config
+from foveate.policy.config import Config, forces_sparse
 from foveate.progress import bar, say
 from foveate.runtime import stored
 from foveate.runtime.handle import Handle
@@ -74,7 +74,7 @@ def _warn_if_killed_within(seconds: float) -> None:
 def _warn_of_dense_blocks(report: Report, settings: Settings) -> None:
     """Warn of blocks that were trained only with dense attention, and will generate with sparse."""
     dense = sum(block.stage == 1 for block in report.blocks)
-    if dense and settings.attention.dispatch == "sparse" and settings.tune != "predictors":
+    if dense and forces_sparse(settings.attention) and settings.tune != "predictors":
         say(
             f"{dense} of {len(report.blocks)} blocks were still dense when training ended, because "
             "their predictors did not yet select keys accurately enough. When you generate, these "
