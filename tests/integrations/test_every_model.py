@@ -10,6 +10,7 @@ import torch
 import foveate
 from foveate.integrations.apply import attach
 from foveate.integrations.models import KNOWN, REFUSED
+from foveate.policy.setup import Rules
 from foveate.runtime.model import Variant
 from tests import oracle, zoo
 
@@ -149,6 +150,34 @@ def test_guidance_branches_with_texts_of_two_lengths_share_the_whole_policy(name
     report = handle.report()
     anchors = sum(block.dense_calls.get("anchors", 0) for block in report.blocks)
     assert report.request.forecast_steps and 0 < anchors < report.sparse_calls
+
+
+@pytest.mark.parametrize("lengths", [(None, 2), (2, None)])
+@torch.no_grad()
+def test_branches_share_the_order_by_content_when_texts_of_two_lengths_come_first(
+    lengths, short_is_long, kernel_costs
+):
+    kernel_costs(per_key=1)
+    model, inputs = zoo.build("CogVideoX")
+
+    def guided():
+        x, text = inputs["hidden_states"], inputs["encoder_hidden_states"]
+        for step in range(8):
+            now = zoo.at_level("CogVideoX", inputs, 0.9 * (1 - step / 8)) | {"hidden_states": x}
+            a, b = (model(**now | {"encoder_hidden_states": text[:, :n]})[0] for n in lengths)
+            x = x - (b + 3 * (a - b)) / 16
+        return x
+
+    def error(**rules):
+        variant = Variant(Rules(forecasts=False, repair=False, **rules))
+        config = foveate.Config(tolerance=1.0, keep=0.6)
+        with attach(model, config, variant=variant) as handle, handle.request(8):
+            got = guided()
+        assert handle.report().sparse_calls > 0
+        return oracle.error(got, want)
+
+    want = guided()
+    assert error() < 1.2 * error(order_by_content=False)
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ def main(capability, dims):
         content.arranged(x, x, order, layout.keys, 0)
         if dim <= repair.LARGEST_FITTED:
             repair.fit(x, x)
-        repair.repair(x, torch.zeros(1, 2, dim, dim), torch.zeros(1, 2, 1, dim))
+        repair.repair(x, x, torch.zeros(1, 2, dim, dim), torch.zeros(1, 2, 1, dim))
         call = attend.Call(x, x, x, selection, *layout[:2], x[:, :3, 0, 0].bool(), 253, True)
         attend.forward(call, "triton", int8=True)
         attend.select_weighted(call._replace(selection=keep), sample, 253, "triton", None)

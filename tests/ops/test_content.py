@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from foveate.ops.backends import REFERENCE, backend_named
-from foveate.ops.content import content_order
+from foveate.ops.content import content_order, in_content_order
 from foveate.ops.order import layout_of
 from foveate.ops.selection import select
 from foveate.ops.sparse import attend
@@ -31,12 +31,12 @@ def test_no_key_is_lost_whatever_they_hold(backend, grid, text, first, filling):
     layout, video = layout_of(grid, DEVICE, mask, first), math.prod(grid)
     q, k, v = torch.randn(3, 2, video + text, 2, 64, device=DEVICE).half()
     order = content_order(q, k if filling is None else k * filling, layout, backend_named(backend))
-    assert (order.sort().values == layout.keys[:video].sort().values).all()
+    assert (order.sort().values == torch.arange(video, device=DEVICE)).all()
     shown = (
         None if mask is None else torch.cat([mask.new_ones(2, video), mask][:: 1 - 2 * first], 1)
     )
-    moved = backend_named(backend).arrange(k, v, order, layout)
-    assert torch.equal(moved[0][1, layout.keys[:video], 1], k[1, order[1, 1], 1])
+    moved = in_content_order(k, v, order, layout, backend_named(backend))
+    assert torch.equal(moved[0][1, layout.keys[:video], 1], layout.video(k)[1, order[1, 1], 1])
     got, want = (
         oracle.dense(q.double(), a.double(), b.double(), shown) for a, b in (moved, (k, v))
     )
@@ -57,4 +57,4 @@ def test_the_tail_errs_less_where_like_keys_lie_scattered(backend):
         return oracle.error(out, oracle.dense(q.double(), k.double(), v.double()))
 
     order = content_order(q, k, layout, backend_named(backend))
-    assert error(*backend_named(backend).arrange(k, v, order, layout)) < 0.3 * error(k, v)
+    assert error(*in_content_order(k, v, order, layout, backend_named(backend))) < 0.3 * error(k, v)

@@ -7,7 +7,7 @@ import torch
 
 import foveate
 from foveate.integrations.apply import attach
-from foveate.policy import costs, generation
+from foveate.policy import costs, fitted, generation
 from foveate.policy.setup import Rules
 from foveate.runtime import generation_layers, measuring
 from foveate.runtime.model import Variant
@@ -50,9 +50,10 @@ def test_both_cfg_branches_probe_the_queries_that_the_first_one_selected_for(pip
     monkeypatch.setattr(generation, "_LARGEST_SLOWDOWN", 1e-6)  # so that layers probe in turn
     with foveate.apply(pipe, tolerance=1.0):
         wans.sample(pipe, grid=(4, 16, 24), guidance_scale=5, steps=4)
-    first_step = [rows for rows in probed if len(rows) == 2 * measuring.PROBED_GROUPS]
+    first_step = [rows for rows in probed if rows.shape[-2] == 2 * measuring.PROBED_GROUPS]
     assert len(first_step) >= 2 and len(first_step) % 2 == 0
-    assert all(torch.equal(rows, first_step[0]) for rows in first_step)
+    layers = len(first_step) // 2
+    assert all(map(torch.equal, first_step[:layers], first_step[layers:]))
 
 
 @pytest.mark.parametrize("guided", [False, True])
@@ -64,12 +65,33 @@ def test_a_hand_written_loop_says_whether_it_is_guided(pipe, guided):
 
 
 @pytest.mark.parametrize(("guidance", "steps"), [(1, 4), (5, 16)])
-def test_the_order_by_content_errs_less_and_lasts_as_long_as_its_anchor(pipe, guidance, steps):
+def test_the_order_by_content_errs_less_and_lasts_as_long_as_its_anchor(
+    pipe, guidance, steps, monkeypatch
+):
+    monkeypatch.setattr(fitted, "PRICE", 1e3)  # so that both requests keep the same share of keys
     for block in pipe.transformer.blocks:  # few directions matter, as in a trained model
         block.attn1.norm_q.weight.data.view(2, -1)[:, :-2] = 0
     settings = {"guidance": guidance, "steps": steps, "tolerance": 1.0, "keep": 0.1}
     errors = [
-        run(pipe, Rules(forecasts=False, order_by_content=flag), **settings)[0]
+        run(pipe, Rules(forecasts=False, repair=False, order_by_content=flag), **settings)[0]
+        for flag in (False, True)
+    ]
+    assert 0 < errors[1] < 0.7 * errors[0]
+
+
+@pytest.mark.parametrize(("guidance", "steps"), [(1, 4), (5, 16)])
+def test_each_heads_own_order_errs_less_and_lasts_as_long_as_its_anchor(pipe, guidance, steps):
+    """Each frame attends to itself alone, and the order that suits most models spans all four."""
+    for block in pipe.transformer.blocks:
+        head_dim = block.attn1.norm_q.weight.numel() // 2
+        in_time = head_dim - 4 * (head_dim // 6)  # the channels that Wan rotates by the frame
+        for linear in (block.attn1.to_q, block.attn1.to_k):
+            linear.weight.data *= 0.05
+            linear.bias.data.view(2, -1)[:, :in_time] = 1
+        block.attn1.norm_q.weight.data *= 8
+    settings = {"guidance": guidance, "steps": steps, "tolerance": 1.0, "keep": 0.25}
+    errors = [
+        run(pipe, Rules(forecasts=False, repair=False, order_by_head=flag), **settings)[0]
         for flag in (False, True)
     ]
     assert 0 < errors[1] < 0.7 * errors[0]

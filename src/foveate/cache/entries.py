@@ -67,11 +67,12 @@ class StoredState(NamedTuple):
 class Anchor(NamedTuple):
     """The keys that a step selected and, if it was exact, what sparse attention missed.
 
-    `order` is the keys' order by content, if they were selected in one.
+    `key_order` and `stretches` are the `TokenOrders` in which they were selected, if any.
     """
 
     selection: Stored
-    order: Stored | None = None
+    key_order: Stored | None = None
+    stretches: Stored | None = None
     residual: Stored | None = None
 
 

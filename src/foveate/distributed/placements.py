@@ -151,7 +151,7 @@ class PartPlacement(HeadPlacement):
         if chosen is not None and text:
             chosen = selector.for_kernels(chosen, layout)
         elif chosen is not None:
-            chosen = selector.repeated(chosen, len(layout.queries) // GROUP)
+            chosen = selector.repeated(chosen, layout.groups)
         tail = tail and chosen is not None
         k, v = kv.chunk(2, -1)
         return Source(self.size + text, k, v, layout, chosen, tail, selector.backend)

@@ -28,6 +28,9 @@ RUN = 4096
 POWER_STEPS = 3
 """Of the iteration that finds the direction along which such a run is halved."""
 
+RIDGE = 0.2
+"""The regularisation of the repair's fit, over the mean variance of the queries' channels."""
+
 # A key's rank is its score's float32 bits, with the lowest ones replaced by a permutation of its
 # position. Equal scores are thereby spread evenly over the video, and never tie within a sample
 # of consecutive keys.

@@ -11,7 +11,7 @@ from torch import Tensor
 from foveate import kernels
 from foveate.kernels.int8 import key_step, to_int8
 from foveate.kernels.replay import launch
-from foveate.kernels.rows import GROUP, LOG2E, load_rows, padded, store_rows, strided
+from foveate.kernels.rows import GROUP, LOG2E, head_stride, load_rows, padded, store_rows, strided
 
 _CENTRES = tl.constexpr(kernels.CENTRES)
 _SPLITS = tl.constexpr(kernels.CENTRES.bit_length() - 1)
@@ -41,16 +41,16 @@ def _project(q: tl.tensor, middle: tl.tensor, member: tl.tensor, direction: tl.t
 
 
 @triton.jit
-def _group(order: tl.tensor, heads: tl.tensor, groups: tl.tensor) -> tl.tuple:
+def _group(order: tl.tuple, heads: tl.tensor, groups: tl.tensor) -> tl.tuple:
     """A program's sample, head and group, and where that group's rows are listed."""
     program = tl.program_id(0)
-    group = program // heads % groups
-    return program // heads // groups, program % heads, group, order + group * GROUP
+    head, group = program % heads, program // heads % groups
+    return program // heads // groups, head, group, order[0] + head * order[1] + group * GROUP
 
 
 @triton.jit(do_not_specialize=["heads", "groups"])
 def _centres(
-    q: tl.tuple, order: tl.tensor, means: tl.tuple, sizes: tl.tensor,
+    q: tl.tuple, order: tl.tuple, means: tl.tuple, sizes: tl.tensor,
     heads: tl.tensor, groups: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     sample, head, group, listed = _group(order, heads, groups)
@@ -79,7 +79,7 @@ def _centres(
 
 @triton.jit(do_not_specialize=["heads", "groups"])
 def _nearest_centres(
-    q: tl.tuple, order: tl.tensor, means: tl.tuple, sizes: tl.tensor,
+    q: tl.tuple, order: tl.tuple, means: tl.tuple, sizes: tl.tensor,
     key_scales: tl.tensor, units: tl.tensor, heads: tl.tensor, groups: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -107,7 +107,7 @@ def _nearest_centres(
 
 
 def _empty(q: Tensor, order: Tensor, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    (batch, _, heads, dim), means = q.shape, order.shape[0] // kernels.GROUP * count
+    (batch, _, heads, dim), means = q.shape, order.shape[-1] // kernels.GROUP * count
     sizes = q.new_empty(batch, heads, means, dtype=torch.float32)
     return q.new_empty(batch, means, heads, dim, dtype=dtype), sizes
 
@@ -115,10 +115,10 @@ def _empty(q: Tensor, order: Tensor, count: int, dtype: torch.dtype) -> tuple[Te
 def _launch(
     kernel: Any, q: Tensor, order: Tensor, outputs: Sequence[object], *last: int, **options: int
 ) -> None:
-    (batch, _, heads, dim), groups = q.shape, order.shape[0] // kernels.GROUP
+    (batch, _, heads, dim), groups = q.shape, order.shape[-1] // kernels.GROUP
     launch(
-        kernel, batch * groups * heads, strided(q), order, *outputs, heads, groups, dim,
-        padded(dim), *last, num_stages=1, **options,
+        kernel, batch * groups * heads, strided(q), (order, head_stride(order)), *outputs,
+        heads, groups, dim, padded(dim), *last, num_stages=1, **options,
     )  # fmt: skip
 
 
@@ -137,6 +137,6 @@ def nearest_centres(q: Tensor, order: Tensor, key_scales: Tensor) -> tuple[Tenso
     """
     count = kernels.WEIGHTED_CENTRES
     means, sizes = _empty(q, order, count, torch.int8)
-    units = sizes.new_empty(*sizes.shape[:2], order.shape[0] // kernels.GROUP)
+    units = sizes.new_empty(*sizes.shape[:2], order.shape[-1] // kernels.GROUP)
     _launch(_nearest_centres, q, order, (strided(means), sizes, key_scales, units), count)
     return means, sizes, units

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveate import kernels
 from foveate.kernels.replay import launch, replayed
-from foveate.kernels.rows import aligned, load_rows, padded, store_rows, strided
+from foveate.kernels.rows import aligned, head_stride, load_rows, padded, store_rows, strided
 
 _POWER_STEPS = tl.constexpr(kernels.POWER_STEPS)
 _ROWS = tl.constexpr(128)
@@ -25,17 +25,19 @@ def _described(
     return tl.load(pointers, slots[:, None] < count, other=0.0)
 
 
-@triton.jit(do_not_specialize=["lane_stride", "tokens", "keys"])
+@triton.jit(do_not_specialize=["sample_stride", "order_stride", "heads", "tokens", "keys"])
 def _halve(
     logits: tl.tensor, order: tl.tensor, halved: tl.tensor, along: tl.tensor,
-    lane_stride: tl.tensor, tokens: tl.tensor, keys: tl.tensor,
+    sample_stride: tl.tensor, order_stride: tl.tensor,
+    heads: tl.tensor, tokens: tl.tensor, keys: tl.tensor,
     WIDTH: tl.constexpr, SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Part one run of one lane. `along` is working memory."""
     runs = tl.cdiv(keys, SIZE)
     lane, first = (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs * SIZE
     count, columns = tl.minimum(keys - first, SIZE), tl.arange(0, WIDTH)
-    logits, order = logits + lane * tokens * WIDTH, order + lane * lane_stride + first
+    logits += lane * tokens * WIDTH
+    order += lane // heads * sample_stride + lane % heads * order_stride + first
     halved, along = halved + lane * keys + first, along + lane * keys + first
 
     products, sums = tl.zeros([WIDTH, WIDTH], tl.float32), tl.zeros([_ROWS, WIDTH], tl.float32)
@@ -79,15 +81,15 @@ def order_by(logits: Tensor, order: Tensor, keys: int) -> tuple[Tensor]:
     """The first `keys` of `order`, for each lane of `logits` `[batch, heads, tokens, queries]`."""
     batch, heads, tokens, width = logits.shape
     along = logits.new_empty(batch, heads, keys, dtype=torch.float32)
-    size, lane_stride = kernels.RUN, 0
+    size, sample_stride = kernels.RUN, 0
     while size > kernels.CUBE:
         halved = order.new_empty(batch, heads, keys)
         launch(
             _halve, batch * heads * triton.cdiv(keys, size), logits, order, halved, along,
-            lane_stride, tokens, keys, width, size,
+            sample_stride, head_stride(order), heads, tokens, keys, width, size,
             num_warps=8 if size > 1024 else max(1, size // 512),
         )  # fmt: skip
-        order, size, lane_stride = halved, size // 2, keys
+        order, size, sample_stride = halved, size // 2, heads * keys
     return (order,)
 
 

@@ -20,6 +20,7 @@ from foveate.kernels.rows import (
     count_bits,
     gather_rows,
     gpu_limits,
+    head_stride,
     load_rows,
     padded,
     row_starts,
@@ -114,7 +115,7 @@ def _forward(
     shared_keys: tl.tensor, pooled: tl.tensor,
     schedule: tl.tensor, items: tl.tensor, tickets: tl.tensor,
     lists: tl.tensor, bias_lists: tl.tensor,
-    out: tl.tuple, lse: tl.tuple, peaks: tl.tuple, key_scales: tl.tensor,
+    out: tl.tuple, lse: tl.tuple, peaks: tl.tuple, key_scales: tl.tensor, order_stride: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     ticket = tl.program_id(0)
@@ -128,7 +129,8 @@ def _forward(
         own = weights + sample * shared_keys
         _list_keys(bits, words, key_order, listed, own, shared_keys, pooled, biases)
         for first in range(0, GROUP, QUERIES):
-            rows = tl.load(query_order + group * GROUP + first + tl.arange(0, QUERIES))
+            start = head * order_stride + group * GROUP + first
+            rows = tl.load(query_order + start + tl.arange(0, QUERIES))
             own_rows = load_rows(q, sample, head, rows, DIM, WIDTH)
             if key_scales is None:
                 queries, scale = own_rows, LOG2E * DIM**-0.5
@@ -273,7 +275,8 @@ def forward(work: Work, out: Tensor, lse: Tensor, peak: Tensor) -> None:
     tiles = _tiles(_FORWARD, work.call.q)
     if work.key_scales is not None and tiles == _FORWARD[128][2]:
         tiles = _Tiles(128, 64, 8, 2)  # which leaves room for two programs only in INT8
-    _launch(_forward, tiles, work, *map(strided, (out, lse, peak)), work.key_scales)
+    outputs = map(strided, (out, lse, peak))
+    _launch(_forward, tiles, work, *outputs, work.key_scales, head_stride(work.call.query_order))
 
 
 def additions_per_group(call: Call) -> int:

@@ -58,6 +58,11 @@ def strided(x: Tensor) -> tuple[Tensor, int, int, int]:
     return x, x.stride(0), x.stride(1), x.stride(2)
 
 
+def head_stride(order: Tensor) -> int:
+    """From one head's order to the next one's. It is 0 if all heads have the same order."""
+    return order.stride(-2) if order.ndim > 1 else 0
+
+
 def padded(dim: int) -> int:
     """A power of two that is deep enough for any product."""
     return max(32, 1 << (dim - 1).bit_length())

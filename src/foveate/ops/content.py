@@ -19,11 +19,24 @@ QUERIES = 32
 
 
 def content_order(q: Tensor, k: Tensor, layout: Layout, backend: AttentionBackend) -> Tensor:
-    """int32 `[batch, heads, video keys]`: the row of k that each head has at each position."""
+    """int32 `[batch, heads, video keys]`: which of the video's keys a head has at each position.
+
+    A head's runs are those of the order that its queries have. Keys are counted from the video's
+    start, so that CFG branches can share the result when their texts differ in length.
+    """
     video = layout.video(q)
     count = video.shape[1]
     rows = spread_once(q.device, QUERIES, count)
     sampled = video.index_select(1, rows) * q.shape[-1] ** -0.5
     sampled = pad(sampled, (0, 0, 0, 0, 0, QUERIES - count)) if count < QUERIES else sampled
     logits = k.transpose(1, 2) @ sampled.permute(0, 2, 3, 1)
-    return backend.order_keys(q, logits, layout.keys, count)
+    rows = backend.order_keys(q, logits, layout.queries, count)
+    return rows - layout.video_start if layout.video_start else rows
+
+
+def in_content_order(
+    k: Tensor, v: Tensor, order: Tensor, layout: Layout, backend: AttentionBackend
+) -> tuple[Tensor, Tensor]:
+    """k and v, moved so that the layout's own order of keys finds them in the `content_order`."""
+    rows = order + layout.video_start if layout.video_start else order
+    return backend.arrange(k, v, rows, layout)

@@ -22,7 +22,10 @@ class Layout(NamedTuple):
     """Which rows of q form each group, and which rows of k and v form each cube.
 
     The orders are int32 row numbers, padded with -1 to whole groups. `queries` names every row of
-    q once. `keys` names the keys that can be selected; the other rows of k are text keys, which
+    q once. Where no gradient is needed it may be `[heads, rows]`, which gives each head its own
+    groups, with the padding in the same places.
+
+    `keys` names the keys that can be selected; the other rows of k are text keys, which
     start at `text_start` and are attended where `text_mask` `[batch, text tokens]` is true. A
     float32 mask gives each of them a weight instead, by which its softmax term is multiplied.
     """
@@ -32,11 +35,26 @@ class Layout(NamedTuple):
     text_mask: Tensor | None = None
     text_start: int = 0
 
+    @property
+    def groups(self) -> int:
+        """How many there are of queries, the text's included."""
+        return self.queries.shape[-1] // GROUP
+
+    @property
+    def video_queries(self) -> Tensor:
+        """The order of the video's queries, which come before those of the text."""
+        return self.queries[..., : self.keys.shape[0]]
+
+    @property
+    def video_start(self) -> int:
+        """The row of the video's first token."""
+        return 0 if self.text_mask is None or self.text_start else self.text_mask.shape[1]
+
     def video(self, x: Tensor) -> Tensor:
         """The rows of `x` `[batch, tokens, ...]` that are not text."""
         if self.text_mask is None:
             return x
-        return x[:, : self.text_start] if self.text_start else x[:, self.text_mask.shape[1] :]
+        return x[:, : self.text_start] if self.text_start else x[:, self.video_start :]
 
 
 def key_mask(text_mask: Tensor | None, text_start: int, tokens: int) -> Tensor | None:
@@ -68,6 +86,17 @@ def cube_order(grid: Grid, stretch: float = 1.0) -> Tensor:
         along = points.gather(1, axis[:, None])[:, 0]
         order = order[(run * max(grid) + along).argsort(stable=True)]
     return order
+
+
+def in_groups(order: Tensor) -> Tensor:
+    """An order `[..., rows]` as `[..., groups, GROUP]`."""
+    return order.unflatten(-1, (-1, GROUP))
+
+
+def rows_by_head(x: Tensor, order: Tensor) -> Tensor:
+    """`[batch, heads, rows, ...]`: the rows of `x` in an order. Padding gives row 0."""
+    heads = torch.arange(x.shape[2], device=x.device)[:, None]
+    return x[:, order.clamp(min=0), heads]
 
 
 def whole_groups(rows: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from foveate.ops.backends import AttentionBackend
+from foveate.ops.head_orders import with_stretches
 from foveate.ops.order import Grid, Layout, key_mask, layout_of, spread_once, spread_rows
 from foveate.ops.selector import Selector
 from foveate.ops.sources import Source
@@ -82,6 +83,12 @@ class Placement:
     @property
     def layout(self) -> Layout:
         return self.raster_layout(self.stretch)
+
+    def by_head(self, stretches: Tensor) -> "Placement":
+        """The same tokens, with each head's queries in the order that `choose_stretches` gave."""
+        own = Placement(self.grid, self.stretch, self.text, self.device)
+        own._layouts[self.stretch] = with_stretches(self.layout, self.grid, stretches)
+        return own
 
     @property
     def is_padded(self) -> bool:

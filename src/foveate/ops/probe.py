@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from foveate.kernels import GROUP
-from foveate.ops.order import Layout, first_rows, spread_once
+from foveate.ops.order import Layout, first_rows, in_groups, rows_by_head, spread_once
 from foveate.ops.placement import View
 from foveate.ops.reference import wide
 from foveate.ops.sparse import attend, attend_in_int8
@@ -13,12 +13,12 @@ _GROUPS = 8
 
 
 def rows_of(layout: Layout, groups: Tensor) -> Tensor:
-    """`[groups, GROUP]`: the rows of these groups of queries."""
-    return layout.queries.view(-1, GROUP)[groups]
+    """`[..., groups, GROUP]`: the rows of these groups of queries."""
+    return in_groups(layout.queries)[..., groups, :]
 
 
 def sampled_groups(layout: Layout, turn: int, count: int = _GROUPS) -> tuple[Tensor, Tensor]:
-    """A few of the video's groups, other ones at each `turn`, and their rows `[groups, GROUP]`."""
+    """A few of the video's groups, other ones at each `turn`, and their `rows_of`."""
     groups = spread_once(layout.keys.device, count, layout.keys.shape[0] // GROUP, turn)
     return groups, rows_of(layout, groups)
 
@@ -32,8 +32,8 @@ def try_selections(
     `int8`, what INT8 changes in each selection's output follows.
     """
     q, k, v, layout, selector, _ = view
-    rows = rows.flatten()
-    sampled = q.index_select(1, rows.clamp(min=0))
+    rows = rows.flatten(-2)
+    sampled = rows_by_head(q, rows).transpose(1, 2)
     exact = wide(selector.backend.attend_few((sampled, k, v), layout, padded=True))
 
     # Each selection gets its own copy of the groups, so one call tries them all.
@@ -48,7 +48,7 @@ def try_selections(
     errors = [by_selection(out) - exact]
     if int8:
         errors.append(by_selection(attend_in_int8(*call) - out))
-    return torch.cat([exact[None], *errors]) * (rows >= 0)[:, None, None]
+    return torch.cat([exact[None], *errors]) * torch.atleast_2d(rows >= 0).T[..., None]
 
 
 def squared_errors(view: View, rows: Tensor, selections: Tensor, tail: bool) -> Tensor:

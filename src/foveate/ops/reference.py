@@ -12,7 +12,7 @@ from torch import Tensor
 
 from foveate.kernels import CUBE, GROUP
 from foveate.ops.bits import unpack
-from foveate.ops.order import Layout
+from foveate.ops.order import Layout, in_groups, rows_by_head
 from foveate.ops.state import State, merge
 
 _Rest = ParamSpec("_Rest")
@@ -46,8 +46,8 @@ def chunks(count: int, values_each: int, device: torch.device) -> list[slice]:
 
 def runs_of(x: Tensor, order: Tensor, size: int) -> Tensor:
     """`[batch, tokens, heads, d]` to `[batch, heads, runs, size, d]`, with zeros for padding."""
-    rows = x[:, order.clamp(min=0)].masked_fill((order < 0)[:, None, None], 0)
-    return wide(rows).transpose(1, 2).unflatten(2, (-1, size))
+    rows = rows_by_head(x, order).masked_fill((order < 0)[..., None], 0)
+    return wide(rows).unflatten(2, (-1, size))
 
 
 def _pool(x: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,13 +103,14 @@ def _walk(k: Tensor, v: Tensor, selection: Tensor, layout: Layout, tail: bool) -
         if tail:
             left = sizes - chosen.unflatten(-1, (-1, CUBE)).sum(-1)
             keys["tail"] = _Keys(mean_k[:, :, None], mean_v[:, :, None], left)
-        yield _Chunk(layout.queries.view(-1, GROUP)[groups].flatten(), picked, keys)
+        yield _Chunk(in_groups(layout.queries)[..., groups, :].flatten(-2), picked, keys)
 
 
 def _put(target: Tensor, order: Tensor, runs: Tensor) -> None:
     """The inverse of `runs_of`."""
-    real = order >= 0
-    target[:, order[real]] = runs.flatten(2, 3).transpose(1, 2)[:, real].to(target.dtype)
+    order = order.expand(target.shape[2], -1)
+    heads, slots = (order >= 0).nonzero(as_tuple=True)
+    target[:, order[heads, slots], heads] = runs.flatten(2, 3)[:, heads, slots].to(target.dtype)
 
 
 def _exp_below(logits: Tensor, lse: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from foveate.kernels import (
     WEIGHTED_CENTRES,
 )
 from foveate.ops.bits import pack
-from foveate.ops.order import Layout
+from foveate.ops.order import Layout, in_groups
 from foveate.ops.reference import chunks, runs_of, wide, without_autocast
 
 
@@ -47,9 +47,8 @@ def aim(
     wanted = (keep * rows.shape[0]).round().clamp(1, rows.shape[0]).long()
     found = []
     for groups in _some_groups(keep.shape[2], sample):
-        means, normalisers = means_and_normalisers(
-            q, order.view(-1, GROUP)[groups].flatten(), sample
-        )
+        queries = in_groups(order)[..., groups, :].flatten(-2)
+        means, normalisers = means_and_normalisers(q, queries, sample)
         best = (
             _ranks(key_scores(means, normalisers, sample), positions).sort(descending=True).values
         )
@@ -90,7 +89,7 @@ def select_weighted(
     wanted = (keep * len(positions)).round().clamp(1, len(positions)).long()[..., None]
     every, found = torch.arange(count, dtype=torch.int32, device=k.device), []
     for groups in _some_groups(keep.shape[2], keys):
-        rows = layout.queries.view(-1, GROUP)[groups].flatten()
+        rows = in_groups(layout.queries)[..., groups, :].flatten(-2)
         means, sizes = nearest_centres(q, rows)
         scores = key_scores(means, _normalisers(means, sizes, keys[:, :, positions]), keys)
         ranks = _ranks(scores * weights, every)
@@ -125,7 +124,7 @@ def _ranks(scores: Tensor, positions: Tensor) -> Tensor:
 def centres(q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """The clusters' means `[batch, heads, groups, CENTRES, d]`, and their sizes."""
     x = runs_of(q, order, GROUP)
-    label = torch.where(order >= 0, 0, -2).view(-1, GROUP).expand(x.shape[:-1])
+    label = torch.where(in_groups(order) >= 0, 0, -2).expand(x.shape[:-1])
     labels = torch.arange(CENTRES, device=q.device)[:, None]
 
     def clusters() -> tuple[Tensor, Tensor]:
@@ -146,14 +145,14 @@ def centres(q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
 
 def nearest_centres(q: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     """As `centres`, for the weighted selection."""
-    x, real = runs_of(q, order, GROUP), (order >= 0).view(-1, GROUP)
+    x, real = runs_of(q, order, GROUP), in_groups(order) >= 0
     labels, apart = torch.arange(WEIGHTED_CENTRES, device=q.device), GROUP // WEIGHTED_CENTRES
     seeds = labels * apart + labels * SEED_STEP % apart
-    means, sizes = x[..., seeds, :], real[:, seeds].expand(*x.shape[:3], -1)
+    means, sizes = x[..., seeds, :], real[..., seeds].expand(*x.shape[:3], -1)
     for _ in range(CLUSTERING_ROUNDS):
         squares = means.square().sum(-1).masked_fill(sizes == 0, torch.inf)
         nearest = (2 * x @ means.mT - squares[..., None, :]).argmax(-1)
-        member = ((nearest[..., None, :] == labels[:, None]) & real[:, None]).to(x.dtype)
+        member = ((nearest[..., None, :] == labels[:, None]) & real[..., None, :]).to(x.dtype)
         sizes = member.sum(-1)
         means = member @ x / sizes[..., None].clamp(min=1)
     return means, sizes

@@ -35,7 +35,7 @@ def select(q: Tensor, k: Tensor, layout: Layout, keep: Tensor, backend: Attentio
 
     `keep` may broadcast. q and k may be low-rank projections: only their product matters.
     """
-    shape = (q.shape[0], q.shape[2], layout.queries.shape[0] // GROUP)
+    shape = (q.shape[0], q.shape[2], layout.groups)
     count = layout.video(k).shape[1]
     rest = layout.queries, layout.keys, keep.expand(shape), count, backend.name
     return select_op(q.detach(), k.detach(), *rest) if is_traced(q) else _select(q, k, *rest)
@@ -46,7 +46,7 @@ def _weighted(
 ) -> tuple[Triple, Layout, Tensor, Tensor]:
     q, k, _ = inputs
     positions = spread_once(q.device, WEIGHTED_SAMPLE, layout.video(k).shape[1])
-    return inputs, layout, positions, keep.expand(len(q), q.shape[2], len(layout.queries) // GROUP)
+    return inputs, layout, positions, keep.expand(len(q), q.shape[2], layout.groups)
 
 
 def select_weighted(
@@ -94,7 +94,7 @@ def with_text_queries(keep: Tensor, layout: Layout) -> Tensor:
     """`keep` `[..., 1]`, for each of the layout's groups. Those of text queries get every key."""
     if layout.text_mask is None:
         return keep
-    position = torch.arange(0, layout.queries.shape[0], GROUP, device=keep.device)
+    position = torch.arange(0, layout.groups * GROUP, GROUP, device=keep.device)
     return torch.where(position < layout.keys.shape[0], keep, 1.0)
 
 

@@ -10,7 +10,7 @@ from foveate.devices import resident
 from foveate.kernels import GROUP
 from foveate.ops.backends import AttentionBackend
 from foveate.ops.bits import pack
-from foveate.ops.order import Layout
+from foveate.ops.order import Layout, in_groups
 from foveate.ops.reference import without_autocast
 from foveate.ops.selection import select, select_weighted
 from foveate.ops.state import Triple
@@ -53,22 +53,22 @@ class Selector(NamedTuple):
         return self.group // GROUP
 
     def scoring_rows(self, order: Tensor) -> Tensor:
-        """`[groups, GROUP]`: the queries that score the keys for each group of `order`."""
+        """`[..., groups, GROUP]`: the queries that score the keys for each group of `order`."""
         if self.span == 1:
-            return order.view(-1, GROUP)
-        whole = pad(order, (0, -order.shape[0] % self.group), value=-1)
-        return whole.view(-1, self.group)[:, _places(order.device, self.span)]
+            return in_groups(order)
+        whole = pad(order, (0, -order.shape[-1] % self.group), value=-1)
+        return whole.unflatten(-1, (-1, self.group))[..., _places(order.device, self.span)]
 
     def select(self, inputs: Triple, layout: Layout, keep: Tensor) -> Tensor:
         """A selection for each `self.group` of the video's queries. `keep` is `[..., heads, 1]`."""
-        return self._select(inputs, layout, self.scoring_rows(layout.keys), keep)
+        return self._select(inputs, layout, self.scoring_rows(layout.video_queries), keep)
 
     def try_shares(
         self, inputs: Triple, layout: Layout, groups: Tensor, shares: tuple[float, ...]
     ) -> Tensor:
         """What the kernels' `groups` would select: `[batch, heads, shares, groups, words]`."""
-        video = layout.queries[: layout.keys.shape[0]]
-        rows = self.scoring_rows(video)[groups // self.span].repeat(len(shares), 1)
+        scoring = self.scoring_rows(layout.video_queries)
+        rows = scoring[..., (groups // self.span).repeat(len(shares)), :]
         keep = torch.cat([groups.new_full(groups.shape, s, dtype=torch.float32) for s in shares])
         return self._select(inputs, layout, rows, keep).unflatten(2, (len(shares), -1))
 
@@ -79,7 +79,7 @@ class Selector(NamedTuple):
         return project(q, self.weights[0]), project(k, self.weights[1])
 
     def _select(self, inputs: Triple, layout: Layout, rows: Tensor, keep: Tensor) -> Tensor:
-        layout = layout._replace(queries=rows.flatten())
+        layout = layout._replace(queries=rows.flatten(-2).contiguous())
         if self.weighted:
             return select_weighted(inputs, layout, keep, self.backend)
         return select(*self.scoring(*inputs[:2]), layout, keep, self.backend)
@@ -93,7 +93,7 @@ class Selector(NamedTuple):
     def for_kernels(self, selection: Tensor, layout: Layout) -> Tensor:
         """`selection`, with a row for each of the kernels' groups. Text queries get every key."""
         selection = self.repeated(selection, layout.keys.shape[0] // GROUP)
-        if text_groups := (layout.queries.shape[0] - layout.keys.shape[0]) // GROUP:
+        if text_groups := layout.groups - layout.keys.shape[0] // GROUP:
             every = pack(layout.keys >= 0).expand(*selection.shape[:2], text_groups, -1)
             selection = torch.cat([selection, every], 2)
         return selection

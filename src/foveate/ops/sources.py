@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveate.kernels import GROUP
 from foveate.ops.backends import AttentionBackend
 from foveate.ops.bits import pack
 from foveate.ops.dense import dense_gradients, dense_state, gives_states
@@ -36,7 +35,7 @@ class Source(NamedTuple):
         if selection is None:
             if not self.padded and gives_states(q, self.k, self.v):
                 return None
-            shape = q.shape[0], q.shape[2], len(self.layout.queries) // GROUP, -1
+            shape = q.shape[0], q.shape[2], self.layout.groups, -1
             selection = pack(self.layout.keys >= 0).expand(shape)
         return q, self.k, self.v, selection, *self.layout, self.tail, self.backend.name
 

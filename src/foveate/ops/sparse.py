@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveate.kernels import GROUP
 from foveate.ops import reference
 from foveate.ops.backends import BACKENDS, AttentionBackend
 from foveate.ops.order import Layout
@@ -68,10 +67,10 @@ def attend_forward(
     int8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The state, and each query's largest logit, by which the backward kernels bound their sums."""
-    needed = len(q), q.shape[2], len(query_order) // GROUP, len(key_order) // 32
+    layout = Layout(query_order, key_order, text_mask, text_start)
+    needed = len(q), q.shape[2], layout.groups, len(key_order) // 32
     if selection.shape != needed:  # the kernels would read out of bounds
         raise ValueError(f"the selection has the shape {tuple(selection.shape)}, not {needed}")
-    layout = Layout(query_order, key_order, text_mask, text_start)
     return BACKENDS[backend_name].forward((q, k, v), selection, layout, tail, int8)
 
 
@@ -101,6 +100,7 @@ def attend_backward(
     tail: bool,
     backend_name: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    assert query_order.ndim == 1, "the backward kernels take one order for all heads"
     layout = Layout(query_order, key_order, text_mask, text_start)
     backend = BACKENDS[backend_name]
     return backend.backward((d_out, d_lse), (out, lse, peak), (q, k, v), selection, layout, tail)

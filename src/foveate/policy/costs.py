@@ -59,7 +59,7 @@ class Costs(NamedTuple):
         select: choosing the keys.
         fixed: what sparse attention takes with no keys, and `per_key` what all keys add to that.
         obstacle: why sparse attention cannot gain here.
-        ordering: finding the keys' order by content.
+        ordering: choosing each head's token order, and finding the keys' order by content.
         moving: one pass that reads and writes k and v.
         repairing: fitting the error on exact queries, and taking it off.
         int8_saving: the share of `per_key` that INT8 saves.
@@ -165,9 +165,9 @@ def estimate(
         )
         select, fixed = (overhead * each for each in overheads(tokens))
         fixed += idle
-        ordering, moving = 750 / tokens, 300 / tokens
+        ordering, moving = 830 / tokens, 300 / tokens
         probing = ordering + moving + 2600 / tokens + idle_with_repair
-        repairing = 1500 / tokens + idle_with_repair - idle
+        repairing = 1750 / tokens + idle_with_repair - idle
     kernel_time = _dense_time(device, dense_kernel)
     # So far the unit was the video's attention to itself. All pairs with other tokens stay exact.
     length = 1 + shape.text / tokens

@@ -227,8 +227,9 @@ def plan_attention(
     outlook = attention.Outlook(
         distance(sigmas), prices, earlier_steps, tuple(calls), smooth, spare_time
     )
-    # A model that was trained in one token order keeps it.
-    order_known = setup.trusts_prior or setup.probe_before_first_step or any(setup.learnt.budgets)
+    # A model that was trained in one token order keeps it, and by content the heads choose theirs.
+    order_known = setup.trusts_prior or setup.probe_before_first_step
+    order_known = order_known or setup.by_content or any(setup.learnt.budgets)
     return StepPlan(
         attention.plan_layers(setup, history, outlook),
         history.stretch,

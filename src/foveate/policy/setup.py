@@ -29,6 +29,7 @@ class Rules:
     uneven_heads: bool = True
     weighting: bool = True
     order_by_content: bool = True
+    order_by_head: bool = True
     int8: bool = True
     repair: bool = True
 
@@ -92,7 +93,7 @@ class Setup(NamedTuple):
             sparse attention before it uses it.
         records: the measurements are wanted for their own sake, as by a calibration.
         by_content: sparse attention takes its keys in their order by content, and makes the
-            weighted selection among them.
+            weighted selection among them. If the `rules` allow, each head has its own token order.
         repairs: its systematic error is fitted on exact queries, and taken off.
         int8: it may have q and k in INT8.
         int8_transfers: transfers between nodes may be in INT8.
@@ -239,11 +240,12 @@ def with_cache(
     batches = sum(call.branches for call in calls) / calls[0].branches
     anchors = batches * leading_share(calls) if share_across_cfg else batches
     rows, stores = shape.batch * load.heads * load.tokens, setup.reuses and not setup.has_fixed_plan
+    orders = (4 * rows + 8 * load.heads) * setup.by_content
     needs = Needs(
         rows,
         shape.head_dim,
         shape.itemsize,
-        selection=shape.selection_bytes(load.heads, load.tokens) + 4 * rows * setup.by_content,
+        selection=shape.selection_bytes(load.heads, load.tokens) + orders,
         anchors=anchors if may_be_sparse and setup.rules.anchors and stores else 0,
         branches=len(calls),
         far=load.far if stores else 0,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from foveate.cache.entries import Anchor, Entry, Form, Stored
 from foveate.ops import content
+from foveate.ops.head_orders import choose_stretches
 from foveate.ops.selection import select_and_attend, with_text_queries
 from foveate.ops.sparse import attend_in_int8
 from foveate.ops.state import Triple
@@ -16,7 +17,7 @@ from foveate.policy.plans import Action, LayerPlan, dense_layer
 from foveate.policy.reasons import Reason
 from foveate.policy.setup import Setup
 from foveate.runtime.context import ForwardContext, LayerCall, LayerResult, without_backward
-from foveate.runtime.measuring import Meter
+from foveate.runtime.measuring import Meter, TokenOrders
 
 if TYPE_CHECKING:
     from foveate.distributed.placements import PartPlacement
@@ -26,10 +27,10 @@ Cache = dict[int, Entry]
 
 
 class _Arranged(NamedTuple):
-    """A layer's call with its keys in their `order` by content, or as they were if that is None."""
+    """A layer's call with its tokens in these `orders`, or as they were if that is None."""
 
     call: LayerCall
-    order: Tensor | None
+    orders: TokenOrders | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,17 +59,17 @@ class GenerationContext(ForwardContext):
             earlier = (result.ran for result in self.results.values())
             if not attention.has_time_to_probe(self.setup, self.plan, earlier):
                 plan = dense_layer(Reason.NO_TIME_TO_PROBE)
-        (sparse_call, order), trial = self._arranged(call, plan), None
+        (sparse_call, orders), trial = self._arranged(call, plan), None
         if plan.action == Action.PROBE_THEN_DECIDE:
-            trial = self.meter.try_sparse(sparse_call, plan, order)
+            trial = self.meter.try_sparse(sparse_call, plan, orders)
             plan = attention.decide_layer(self.setup, plan, self.meter.squares(call.layer, trial))
         self._prefetch(call.layer + 1)
 
         keep = self.keep_ratios(sparse_call, plan)
-        outputs = self._outputs(call, _Arranged(sparse_call, order), plan, keep)
+        outputs = self._outputs(call, _Arranged(sparse_call, orders), plan, keep)
         if plan.action != Action.ANCHOR:
             with torch.no_grad():
-                self.meter.measure(sparse_call, plan, order, outputs[0], trial)
+                self.meter.measure(sparse_call, plan, orders, outputs[0], trial)
         return LayerResult(outputs, plan, keep)
 
     def _outputs(
@@ -84,7 +85,7 @@ class GenerationContext(ForwardContext):
                 return without_backward(select_and_attend(inputs, layout, keep, plan.int8, backend))
         selection = self.selection(arranged.call, keep)
         if selection is not None and plan.shares_selection:
-            self._store_anchor(call.layer, selection, arranged.order, None)
+            self._store_anchor(call.layer, selection, arranged.orders, None)
         if dense is not None and (self._uses_cache(call.layer, plan) or plan.int8):
             return without_backward(self._attend_with_cache(call, arranged, plan, selection))
         return self.attend_over(call if selection is None else arranged.call, selection)
@@ -113,10 +114,11 @@ class GenerationContext(ForwardContext):
         return None if entry is None else entry.anchor
 
     def _store_anchor(
-        self, layer: int, selection: Tensor, order: Tensor | None, residual: Tensor | None
+        self, layer: int, selection: Tensor, orders: TokenOrders | None, residual: Tensor | None
     ) -> None:
         entry = self._entry(layer)
-        others = (None if x is None else Stored(x, entry.form) for x in (order, residual))
+        tensors = *(orders or (None, None)), residual
+        others = (None if x is None else Stored(x, entry.form) for x in tensors)
         entry.anchor = Anchor(Stored(selection, entry.form), *others)
 
     def _prefetch(self, layer: int) -> None:
@@ -133,16 +135,27 @@ class GenerationContext(ForwardContext):
     def _arranged(self, call: LayerCall, plan: LayerPlan) -> _Arranged:
         if not self.plan.by_content or (plan.action == Action.DENSE and not plan.probes_sparse):
             return _Arranged(call, None)
-        (q, k, v), layout, backend = call.inputs, call.placement.layout, call.selector.backend
-        anchor = self._anchor(call.layer, plan) if plan.action == Action.REUSE else None
-        if anchor is not None and anchor.order is not None:
-            order: Tensor | None = anchor.order.get()
-        else:
-            order = self.meter.shared_order(call.layer, plan)
-        if order is None:
-            first = self.meter.of_first_branch(call.inputs)
-            order = self.meter.for_all_branches(content.content_order(*first[:2], layout, backend))
-        return _Arranged(call._replace(inputs=(q, *backend.arrange(k, v, order, layout))), order)
+        (q, k, v), placement, backend = call.inputs, call.placement, call.selector.backend
+        keys, stretches = self._earlier_orders(call.layer, plan) or (None, None)
+        first_q, first_k, _ = self.meter.of_first_branch(call.inputs)
+        if keys is None and self.setup.rules.order_by_head:
+            stretches = choose_stretches(placement.layout.video(first_q), placement.grid)
+        if stretches is not None:
+            placement = placement.by_head(stretches)
+        if keys is None:
+            keys = content.content_order(first_q, first_k, placement.layout, backend)
+            keys = self.meter.for_all_branches(keys)
+        inputs = q, *content.in_content_order(k, v, keys, placement.layout, backend)
+        arranged = call._replace(inputs=inputs, placement=placement)
+        return _Arranged(arranged, TokenOrders(keys, stretches))
+
+    def _earlier_orders(self, layer: int, plan: LayerPlan) -> TokenOrders | None:
+        """Those of any selection that the layer takes from an anchor or from a leader's probe."""
+        anchor = self._anchor(layer, plan) if plan.action == Action.REUSE else None
+        if anchor is None or anchor.key_order is None:
+            return self.meter.shared_orders(layer, plan)
+        stretches = None if anchor.stretches is None else anchor.stretches.get()
+        return TokenOrders(anchor.key_order.get(), stretches)
 
     def _attend_with_cache(
         self, call: LayerCall, arranged: _Arranged, plan: LayerPlan, selection: Tensor | None
@@ -176,7 +189,7 @@ class GenerationContext(ForwardContext):
             self.meter.add_anchor(call, exact, residual)
             if placement.text is not None:  # whose queries are exact, and may differ by branch
                 residual = placement.layout.video(residual).clone()
-            self._store_anchor(layer, selection, arranged.order, residual)
+            self._store_anchor(layer, selection, arranged.orders, residual)
             return exact
         if anchor is not None and anchor.residual is not None:
             anchor.residual.add_to(placement.layout.video(out))

@@ -23,14 +23,27 @@ PROBED_GROUPS = 4
 
 _ORDER_LAYERS = 4  # that try every token order
 _REPAIR_SAMPLES = 8  # samples of rows that the repairs take in turn
+_REPAIR_PARTS = 4  # of `PROBED_QUERIES` in each sample: one is probed, and the others are fitted
+
+
+class TokenOrders(NamedTuple):
+    """What a selection refers to, where sparse attention takes its keys by content.
+
+    Attributes:
+        keys: as `content_order` gives it.
+        stretches: as `choose_stretches` gives them, or None if all heads have the plan's order.
+    """
+
+    keys: Tensor
+    stretches: Tensor | None
 
 
 class ProbeSelection(NamedTuple):
-    """The groups that a leading CFG branch probed, their keys, and the keys' order by content."""
+    """The groups that a leading CFG branch probed, their keys, and the orders of both."""
 
     groups: Tensor
     selection: Tensor
-    order: Tensor | None
+    orders: TokenOrders | None
 
 
 class Trial(NamedTuple):
@@ -42,9 +55,9 @@ class Trial(NamedTuple):
 
 @resident
 def _repair_rows(tokens: int, turn: int) -> Tensor:
-    """Rows from all over a video: a third that are probed, and then those for the repair's fit."""
-    rows = spread(3 * PROBED_QUERIES, tokens, torch.device("cpu"), turn)
-    return torch.cat([rows[first::3] for first in range(3)])
+    """Rows from all over a video: those that are probed, and then those for the repair's fit."""
+    rows = spread(_REPAIR_PARTS * PROBED_QUERIES, tokens, torch.device("cpu"), turn)
+    return torch.cat([rows[first::_REPAIR_PARTS] for first in range(_REPAIR_PARTS)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,15 +89,15 @@ class Meter:
         count = self.batched_branches
         return x.repeat(count, *[1] * (x.ndim - 1)) if count > 1 else x
 
-    def shared_order(self, layer: int, plan: LayerPlan) -> Tensor | None:
+    def shared_orders(self, layer: int, plan: LayerPlan) -> TokenOrders | None:
         shared = self.selections.get(layer) if plan.shares_selection else None
-        return None if shared is None else shared.order
+        return None if shared is None else shared.orders
 
     def measure(
         self,
         call: LayerCall,
         plan: LayerPlan,
-        order: Tensor | None,
+        orders: TokenOrders | None,
         out: Tensor,
         trial: Trial | None,
     ) -> None:
@@ -101,11 +114,11 @@ class Meter:
             exact = placement.probe(call.inputs, call.selector.backend).float()
             self.probes.add(call.layer, placement.heads, exact, placement.probed_rows(out) - exact)
         elif plan.probes_sparse:
-            view, (exact, error, *_) = trial or self.try_sparse(call, plan, order)
+            view, (exact, error, *_) = trial or self.try_sparse(call, plan, orders)
             self.probes.add(call.layer, view.heads, exact, error)
             # Trying the orders takes four more probes, which a hopeless layer would not repay.
             if self.plan.tries_token_orders and (trial is None or plan.later_saving > 0):
-                self._try_token_orders(call, view, by_content=order is not None)
+                self._try_token_orders(call, view)
 
     def add_anchor(self, call: LayerCall, exact: Tensor, residual: Tensor) -> None:
         rows, missed = map(call.placement.probed_rows, (exact, residual))
@@ -114,7 +127,7 @@ class Meter:
     def add_far_groups(self, layer: int, parts: Tensor) -> None:
         self.probes.far[layer] += parts[: self.probes.far.shape[1]]
 
-    def try_sparse(self, call: LayerCall, plan: LayerPlan, order: Tensor | None) -> Trial:
+    def try_sparse(self, call: LayerCall, plan: LayerPlan, orders: TokenOrders | None) -> Trial:
         layer, view = call.layer, call.placement.view(call.inputs, call.selector)
         if layer not in self.selections or not plan.shares_selection:
             # A plan that rests on this probe alone needs more queries.
@@ -122,7 +135,7 @@ class Meter:
             groups, _ = sampled_groups(view.layout, self.step, count)
             asked = self.of_first_branch(view[:3]), view.layout, groups, (PROBE_KEEP,)
             selection = self.for_all_branches(view.selector.try_shares(*asked))
-            self.selections[layer] = ProbeSelection(groups, selection, order)
+            self.selections[layer] = ProbeSelection(groups, selection, orders)
         groups, selection, _ = self.selections[layer]
         rows = rows_of(view.layout, groups)  # these depend on the length of this branch's text
         tried = try_selections(view, rows, selection, self.tail, self.tries_int8)
@@ -134,14 +147,13 @@ class Meter:
         """As `attention.decide_layer` takes them. This waits for the GPU."""
         return self.probes.squares_of(layer, trial.rows)
 
-    def _try_token_orders(self, call: LayerCall, view: View, by_content: bool) -> None:
+    def _try_token_orders(self, call: LayerCall, view: View) -> None:
         apart = max(1, len(self.plan.layers) // _ORDER_LAYERS)
         if call.layer % apart != apart // 2:
             return
         errors = self.probes.token_orders
         for number, stretch in enumerate(STRETCHES):
             layout = call.placement.raster_layout(stretch)
-            layout = layout._replace(keys=view.layout.keys) if by_content else layout
             found = probe(view._replace(layout=layout), (PROBE_KEEP,), self.tail, self.step)
             norm, square = found.sum(1)
             errors[number] += (square / norm).to(errors.device)
@@ -155,13 +167,13 @@ class Meter:
     def _repair(self, call: LayerCall, out: Tensor) -> None:
         """The error is measured on other queries than those of the fit."""
         (q, k, v), placement = call.inputs, call.placement
-        video = placement.layout.video(out)
+        video, video_q = map(placement.layout.video, (out, q))
         rows = _repair_rows(q.device, video.shape[1], self.step % _REPAIR_SAMPLES)
-        queries = placement.layout.video(q).index_select(1, rows)
-        backend, cut = call.selector.backend, len(rows) // 3
+        queries = video_q.index_select(1, rows)
+        backend, cut = call.selector.backend, len(rows) // _REPAIR_PARTS
         exact = backend.attend_few((queries, k, v), placement.layout, placement.is_padded)
-        fitted = backend.fit_repair(video.index_select(1, rows[cut:]), exact[:, cut:])
-        backend.repair(video, *fitted)
+        missed = exact[:, cut:] - video.index_select(1, rows[cut:])
+        backend.repair(video, video_q, *backend.fit_repair(queries[:, cut:], missed))
         probed = exact[:, :cut].float()
         error = video.index_select(1, rows[:cut]) - probed
         self.probes.add(call.layer, placement.heads, probed, error)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from foveate.kernels.rows import head_stride
 from foveate.kernels.work import Work
 
 Fields = list[Tensor | int]
@@ -22,4 +23,5 @@ def work_fields(work: Work, lists: Tensor) -> Fields:
         *strided_fields(call.q, call.k, call.v, shared.k, shared.v),
         *(shared.weights, *tables, lists),
         *(heads, groups, words, shared.k.shape[1], shared.pooled, work.counts.numel()),
+        head_stride(call.query_order),
     ]

@@ -36,6 +36,7 @@ struct Work {
   const i64* schedule;
   int* lists;  // [multiprocessors, LIST]
   i64 heads, groups, words, shared_keys, pooled, items;
+  i64 order_stride;  // from one head's query_order to the next, in the forward pass
 };
 
 struct Item {
@@ -46,7 +47,9 @@ struct Item {
     sample = lane / (int)work.heads, head = lane - sample * (int)work.heads;
   }
 
-  INLINE const int* queries(const Work& work) const { return work.query_order + group * GROUP; }
+  INLINE const int* queries(const Work& work) const {
+    return work.query_order + head * (int)work.order_stride + group * GROUP;
+  }
   INLINE Rows of(const Strided& x) const { return x.rows(sample, head); }
 };
 

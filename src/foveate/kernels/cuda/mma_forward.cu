@@ -59,7 +59,7 @@ struct Row {
 
 // Every eighth entry from here names one of a lane's rows.
 INLINE const int* own_queries(const Work& work, const Item& item) {
-  return item.queries(work) + (threadIdx.x & ~31) + (threadIdx.x & 31) / 4;
+  return item.queries(work) + ((threadIdx.x & 96) | (threadIdx.x >> 2 & 7));
 }
 
 // Rounds a warp's queries, and leaves them in shared memory.

@@ -84,8 +84,8 @@ class _AutoBackend(AttentionBackend):
         backend = self._for(inputs[0], use=Use.BACKWARD)
         return backend.backward(upstream, outputs, inputs, selection, layout, tail)
 
-    def order_keys(self, q: Tensor, logits: Tensor, key_order: Tensor, keys: int) -> Tensor:
-        return self._for(q, use=Use.GENERATION).order_keys(q, logits, key_order, keys)
+    def order_keys(self, q: Tensor, logits: Tensor, order: Tensor, keys: int) -> Tensor:
+        return self._for(q, use=Use.GENERATION).order_keys(q, logits, order, keys)
 
     def arrange(self, k: Tensor, v: Tensor, order: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         return self._for(k, use=Use.GENERATION).arrange(k, v, order, layout)
@@ -93,11 +93,11 @@ class _AutoBackend(AttentionBackend):
     def attend_few(self, inputs: Triple, layout: Layout, padded: bool) -> Tensor:
         return self._for(inputs[0]).attend_few(inputs, layout, padded)
 
-    def fit_repair(self, sparse: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
-        return self._for(sparse, use=Use.GENERATION).fit_repair(sparse, exact)
+    def fit_repair(self, q: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+        return self._for(q, use=Use.GENERATION).fit_repair(q, errors)
 
-    def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
-        self._for(out, use=Use.GENERATION).repair(out, weights, biases)
+    def repair(self, out: Tensor, q: Tensor, weights: Tensor, biases: Tensor) -> None:
+        self._for(out, use=Use.GENERATION).repair(out, q, weights, biases)
 
 
 AUTO = _AutoBackend()

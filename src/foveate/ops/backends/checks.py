@@ -18,6 +18,7 @@ from foveate.kernels import GROUP
 from foveate.ops.backends.interface import AttentionBackend
 from foveate.ops.backends.pytorch import ReferenceBackend
 from foveate.ops.bits import unpack
+from foveate.ops.head_orders import HEAD_STRETCHES, with_stretches
 from foveate.ops.order import layout_of
 from foveate.ops.state import Triple
 
@@ -84,9 +85,11 @@ def _check_forward(trial: _Trial) -> None:
 
 
 def _check_generation(trial: _Trial) -> None:
-    backend, layout, (q, k, v) = trial.backend, trial.layout, trial.inputs
+    backend, (q, k, v) = trial.backend, trial.inputs
+    stretches = torch.arange(_HEADS, device=q.device) * (len(HEAD_STRETCHES) - 1)
+    layout = trial.layout = with_stretches(trial.layout, _GRID, stretches)
     logits = k.transpose(1, 2) @ q[:, :32].permute(0, 2, 3, 1)
-    order = backend.order_keys(q, logits, layout.keys, _TOKENS)
+    order = backend.order_keys(q, logits, layout.queries, _TOKENS)
     if not order.sort().values.eq(torch.arange(_TOKENS, device=q.device)).all():
         raise ArithmeticError("the order by content loses keys")
     trial.inputs = q, *backend.arrange(k, v, order, layout)
@@ -94,9 +97,9 @@ def _check_generation(trial: _Trial) -> None:
     _compare("attention in INT8", out, trial.exact)
     selection, sparse = backend.select_and_attend(trial.inputs, layout, *trial.request(_KEEP), True)
     trial.check_sparse(selection, sparse)
-    backend.repair(out, *backend.fit_repair(out, 2 * out))
     want = trial.exact.clone()
-    _REFERENCE.repair(want, *_REFERENCE.fit_repair(want, 2 * want))
+    backend.repair(out, q, *backend.fit_repair(q, q))
+    _REFERENCE.repair(want, q, *_REFERENCE.fit_repair(q, q))
     _compare("the repair", out, want)
 
 

@@ -147,24 +147,24 @@ class TritonBackend(AttentionBackend):
             call = kernels.Call(*inputs, selection, *layout, tail)
             return kernels.backward(call, kernels.Upstream(*upstream, *outputs), self.name)
 
-    def order_keys(self, q: Tensor, logits: Tensor, key_order: Tensor, keys: int) -> Tensor:
+    def order_keys(self, q: Tensor, logits: Tensor, order: Tensor, keys: int) -> Tensor:
         with self._device_of(q):
-            return _kernels("content").order_by(logits.contiguous(), key_order, keys)[0]
+            return _kernels("content").order_by(logits.contiguous(), order, keys)[0]
 
     def arrange(self, k: Tensor, v: Tensor, order: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         text_start = 0 if layout.text_mask is None else layout.text_start
         with self._device_of(k):
             return _kernels("content").arranged(k, v, order, layout.keys, text_start)
 
-    def fit_repair(self, sparse: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
-        with self._device_of(sparse):
+    def fit_repair(self, q: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+        with self._device_of(q):
             kernels = _kernels("repair")
-            fit = kernels.fit if sparse.shape[3] <= kernels.LARGEST_FITTED else super().fit_repair
-            return fit(sparse, exact)
+            fit = kernels.fit if q.shape[3] <= kernels.LARGEST_FITTED else super().fit_repair
+            return fit(q, errors)
 
-    def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
+    def repair(self, out: Tensor, q: Tensor, weights: Tensor, biases: Tensor) -> None:
         with self._device_of(out):
-            _kernels("repair").repair(out, weights, biases)
+            _kernels("repair").repair(out, q, weights, biases)
 
 
 class AmpereBackend(TritonBackend):

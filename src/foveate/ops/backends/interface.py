@@ -127,8 +127,11 @@ class AttentionBackend(ABC):
         raise ValueError(f"backend={self.name!r} has no backward pass; choose another to train")
 
     @abstractmethod
-    def order_keys(self, q: Tensor, logits: Tensor, key_order: Tensor, keys: int) -> Tensor:
-        """The order by content (see `content`), from the keys' `logits` under some of `q`."""
+    def order_keys(self, q: Tensor, logits: Tensor, order: Tensor, keys: int) -> Tensor:
+        """The order by content (see `content`), from the keys' `logits` under some of `q`.
+
+        It starts from the first `keys` of `order`, which is `[rows]` or `[heads, rows]`.
+        """
 
     @abstractmethod
     def arrange(self, k: Tensor, v: Tensor, order: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
@@ -140,10 +143,10 @@ class AttentionBackend(ABC):
         mask = key_mask(layout.text_mask, layout.text_start, k.shape[1]) if padded else None
         return attention_of_few(q, k, v, mask)
 
-    def fit_repair(self, sparse: Tensor, exact: Tensor) -> tuple[Tensor, Tensor]:
+    def fit_repair(self, q: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
         """As `repair.fit`."""
-        return fit(sparse, exact)
+        return fit(q, errors)
 
     @abstractmethod
-    def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
-        """Add to `out`, in place, what `fit_repair` expects it to lack."""
+    def repair(self, out: Tensor, q: Tensor, weights: Tensor, biases: Tensor) -> None:
+        """Add to `out`, in place, what `fit_repair` expects it to lack for these queries."""

@@ -92,11 +92,10 @@ class KitchenBackend(ReferenceBackend):
         unknown = out.new_full(out.shape[:3], torch.nan, dtype=torch.float32)
         return out, unknown, unknown.clone()
 
-    def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
-        for sample, own_weights, own_biases in zip(
-            out.transpose(1, 2), weights, biases, strict=True
-        ):
-            sample.add_(torch.baddbmm(own_biases.to(out.dtype), sample, own_weights.to(out.dtype)))
+    def repair(self, out: Tensor, q: Tensor, weights: Tensor, biases: Tensor) -> None:
+        by_sample = out.transpose(1, 2), q.transpose(1, 2), weights.to(q.dtype), biases.to(q.dtype)
+        for own, queries, own_weights, own_biases in zip(*by_sample, strict=True):
+            own.add_(torch.baddbmm(own_biases, queries, own_weights))
 
 
 def _attend_video(

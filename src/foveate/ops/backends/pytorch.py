@@ -54,8 +54,8 @@ class ReferenceBackend(AttentionBackend):
         state = State(*outputs[:2])
         return reference.backward(*upstream, *inputs, state, selection, layout, tail)
 
-    def order_keys(self, q: Tensor, logits: Tensor, key_order: Tensor, keys: int) -> Tensor:
-        order, size = key_order[:keys].expand(*logits.shape[:2], -1), RUN
+    def order_keys(self, q: Tensor, logits: Tensor, order: Tensor, keys: int) -> Tensor:
+        order, size = order[..., :keys].expand(*logits.shape[:2], -1), RUN
         while size > CUBE:
             order, size = _halved(wide(logits), order, size), size // 2
         return order
@@ -65,8 +65,8 @@ class ReferenceBackend(AttentionBackend):
         k, v = (x.index_copy(1, places, x.take_along_dim(rows, 1)) for x in (k, v))
         return k, v
 
-    def repair(self, out: Tensor, weights: Tensor, biases: Tensor) -> None:
-        out.transpose(1, 2).add_(wide(out).transpose(1, 2) @ weights + biases)
+    def repair(self, out: Tensor, q: Tensor, weights: Tensor, biases: Tensor) -> None:
+        out.transpose(1, 2).add_(wide(q).transpose(1, 2) @ weights + biases)
 
 
 def _halved(logits: Tensor, order: Tensor, size: int) -> Tensor:
