@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import foveate
 from foveate.cache.entries import Form, Stored
+from foveate.policy.layer_history import PROBE_KEEP
 from tests import oracle
 from tests.distributed.layouts import inputs_for
 from tests.runtime.frozen import held_bytes, random_plans, step, worst_error
@@ -62,7 +63,9 @@ def drifting(jump=None):
     grid, errors = (2, 16, 32), []
     (x, _), (other, _) = inputs_for(grid, 2), inputs_for(grid, 2)
     module = foveate.VideoAttention(1, 2, x.shape[-1])
-    with foveate.apply(module, **ON, tolerance="fast") as handle, handle.request(30):
+    # Random inputs gain far less from more keys than plans assume, so keep what the probes keep.
+    settings = ON | {"keep": PROBE_KEEP, "tolerance": "fast"}
+    with foveate.apply(module, **settings) as handle, handle.request(30):
         for number in range(30):
             now = x + other * number / 200
             if jump is not None and number >= jump:

@@ -41,7 +41,8 @@ def test_the_first_step_is_sparse_only_where_a_trial_shows_that_it_may_be(pipe):
     assert [block.schedule[0] for block in report.blocks] == ["F", "A"] and 0 < error < 0.05
     assert report.request.speedup > 1
     assert run(pipe, guidance=5, tolerance=0.05)[1].blocks[0].schedule[:2] == "AF"
-    assert run(pipe, steps=12, tolerance=0.05)[1].blocks[0].schedule[:2] == "AF"
+    many_steps = run(pipe, steps=12, tolerance=0.05)[1]
+    assert [block.schedule[0] for block in many_steps.blocks] == ["F", "A"]
 
 
 def test_both_cfg_branches_probe_the_queries_that_the_first_one_selected_for(pipe, monkeypatch):

@@ -83,7 +83,9 @@ def test_the_sensitivity_is_the_models_however_many_steps_are_computed(generate,
 
     found, real = [], generation.sensitivity_of
     monkeypatch.setattr(fitted, "MOST_SENSITIVITY", 100)
-    monkeypatch.setattr(generation, "sensitivity_of", lambda x: found.append(real(x)) or found[-1])
+    monkeypatch.setattr(
+        generation, "sensitivity_of", lambda *x: found.append(real(*x)) or found[-1]
+    )
     assert sensitivity(tolerance=0.01) == pytest.approx(sensitivity(tolerance=0.3), rel=0.2)
 
 

@@ -165,7 +165,7 @@ def estimate(
         )
         select, fixed = (overhead * each for each in overheads(tokens))
         fixed += idle
-        ordering, moving = 830 / tokens, 300 / tokens
+        ordering, moving = 950 / tokens, 300 / tokens
         probing = ordering + moving + 2600 / tokens + idle_with_repair
         repairing = 1750 / tokens + idle_with_repair - idle
     kernel_time = _dense_time(device, dense_kernel)

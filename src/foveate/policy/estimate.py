@@ -41,10 +41,9 @@ class Spent(NamedTuple):
         """The squared error that counts against the square of the tolerance."""
         return self.forecasts + self.budgeted ** (2 / fitted.STEP_POWER)
 
-    def final_square(self, tokens: int | None) -> float:
-        """The squared error in the final latents of a video of `tokens`, at a sensitivity of 1."""
-        by_size = min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1.0
-        of_forecasts = (fitted.FORECAST_GAIN * by_size) ** 2 * self.forecasts
+    def final_square(self) -> float:
+        """The squared error in the final latents, at a sensitivity of 1."""
+        of_forecasts = fitted.FORECAST_GAIN**2 * self.forecasts
         return of_forecasts + (fitted.SUMMED_ATTENTION_GAIN * self.attention) ** 2
 
 
@@ -91,13 +90,18 @@ def step_weight(sigma: float, span: float, repairs: bool) -> float:
     return gain * -math.expm1(-span) * later_growth**fitted.STEP_GROWTH
 
 
-def sensitivity_of(roughness: Sequence[tuple[float, float]]) -> float:
-    """From the sigmas at which the `roughness` was measured, each with its value without CFG."""
+def sensitivity_of(roughness: Sequence[tuple[float, float]], tokens: int | None) -> float:
+    """From the sigmas at which the `roughness` was measured, each with its value without CFG.
+
+    `tokens` is the size of the video, if that is known.
+    """
     useful = sorted(each for each in roughness if each[0] >= _LAST_USEFUL_SIGMA)
     if not useful:
         return fitted.UNMEASURED_SENSITIVITY
     sigmas, values = np.array(useful).T
     found = np.interp(fitted.ROUGHNESS_SIGMA, sigmas, values) / fitted.USUAL_ROUGHNESS
+    by_size = min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1.0
+    found = (found * by_size) ** fitted.ROUGHNESS_POWER
     return float(np.clip(found, fitted.LEAST_SENSITIVITY, fitted.MOST_SENSITIVITY))
 
 

@@ -15,15 +15,12 @@ FAINTEST = 0.02
 EARLY = 0.6
 """An early error counts by this power of the signal's later growth."""
 
-SLOPE, SHORTEST_SLOPE = 0.8, 0.07
-"""The share of the last slope that is extrapolated, and the distance below which it is rounding."""
+SLOPE = 0.8
+"""The share of the last slope that is extrapolated."""
 
 MISS_GROWTH, LATE, LONGEST_GAP = 0.6, 0.5, 0.8
 """A miss grows with this power of the gap between computed steps, outputs change faster by `LATE`
 near the end, and no gap is longer than `LONGEST_GAP`."""
-
-CORRECTION = 0.9
-"""The share of a miss that is made up for."""
 
 LEFT_OVER, LEFT_AT_END = 0.55, 2.9
 """What a correction leaves of a forecast's error: from sigma 0.5 up, and at sigma 0."""
@@ -39,9 +36,6 @@ CORRELATED = 6.4
 
 USUAL_ATTENTION = 0.4
 """The time of attention in a computed step where it may be sparse, over that of dense attention."""
-
-ERROR_DECAY = 1.4
-"""A head's squared error falls with this power of its keep ratio."""
 
 PROBES_APART = 0.35
 """A dense layer tries sparse attention once in this distance."""
@@ -68,26 +62,37 @@ STEP_GAIN, STEP_GROWTH, STEP_POWER = 1.75, 0.29, 1.25
 """A step's attention errs by its gain in the final latents, times a power of the signal's later
 growth. The budget adds steps up with the last power, between errors that are alike and random."""
 
-FORECAST_GAIN = 1.5
-"""The forecasts' error in the final latents, over the one that their planning assumes."""
+# Fitted on both test beds at 480p: 20 steps without CFG, 780 videos of 20 prompts. The videos
+# varied these and most of the constants above at random. No other change helped on both beds.
 
-USUAL_ROUGHNESS, ROUGHNESS_SIGMA = 0.2, 0.8
-"""The estimate grows with the roughness of the model's outputs at this sigma, over the usual."""
+ERROR_DECAY = 1.9
+"""Plans assume that a head's squared error falls with this power of its keep ratio."""
 
-LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.55, 1.25, 2.5
-"""The test beds have up to 1.5. Where none is measured, the rough bed's stands in."""
+SHORTEST_SLOPE = 0.1
+"""The distance below which a slope is mostly rounding, and is hardly extrapolated."""
 
-FITTED_TOKENS, SIZE_POWER = 32_760, 0.35
-"""The same misses of forecasts do less to a smaller video, by this power of its size. It was fitted
-on the rough bed at 1,600 tokens and 12 steps."""
+# Fitted on both test beds at 480p: the same four schedules, 280 videos of 20 prompts.
 
-# Fitted on both test beds at 480p: the same four schedules, 54 videos of four prompts.
-
-SUMMED_ATTENTION_GAIN = 0.92
+SUMMED_ATTENTION_GAIN = 1.03
 """Attention's error in the final latents, over the sum of its errors in all steps."""
 
-GUIDED_ROUGHNESS = 0.8
+FORECAST_GAIN, LAST_FORECAST_GAIN = 1.12, 1.63
+"""The error in the final latents of forecasts, and of a forecast last step, over the ones that
+their planning assumes."""
+
+USUAL_ROUGHNESS, ROUGHNESS_SIGMA, ROUGHNESS_POWER = 0.2, 0.8, 1.75
+"""The sensitivity is this power of the outputs' roughness at this sigma, over the usual one."""
+
+LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.35, 1.4, 2.5
+"""The test beds have up to about 2. Where none is measured, the rough bed's stands in."""
+
+GUIDED_ROUGHNESS = 0.75
 """CFG raises the roughness by this power of the norm of its weights, and not the sensitivity."""
+
+# Fitted on both test beds at 1,600 tokens, and the rough one at 6,480: 4 and 20 steps, six prompts.
+
+FITTED_TOKENS, SIZE_POWER = 32_760, 0.28
+"""A smaller video's outputs are rougher by this power of its size, although it errs no more."""
 
 # Measured on the distilled rough test bed at 480p: 8 steps with CFG 5, three prompts.
 

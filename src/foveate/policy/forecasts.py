@@ -96,7 +96,7 @@ class Forecasts:
         return replace(
             now,
             miss_weights=(*(-self.extrapolation(sigma)[1:]).tolist(), 1.0),
-            owed=owed * (corrects * fitted.CORRECTION * float(_correctable(np.array(sigma)))),
+            owed=owed * (corrects * float(_correctable(np.array(sigma)))),
             skipped_distance=_between(self.skipped[0][0], sigma) if self.skipped else 0.0,
         )
 

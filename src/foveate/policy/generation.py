@@ -287,10 +287,11 @@ def learn(
 
 def stage_of(history: History, tokens: int | None, size: float, accuracy: Accuracy | None) -> Stage:
     """The errors if a video of so many `tokens` were to end here. The rest is as in `Stage`."""
-    sensitivity = accuracy.sensitivity if accuracy else sensitivity_of(history.roughness)
-    unchecked, of_last = history.forecasts.unchecked_error(), history.forecasts.error_of_last()
+    sensitivity = accuracy.sensitivity if accuracy else sensitivity_of(history.roughness, tokens)
+    unchecked = history.forecasts.unchecked_error()
+    of_last = fitted.LAST_FORECAST_GAIN * history.forecasts.error_of_last()
     predicted, measured = (
-        sensitivity**2 * (each.plus(unchecked, 0).final_square(tokens) + of_last**2)
+        sensitivity**2 * (each.plus(unchecked, 0).final_square() + of_last**2)
         for each in (history.predicted, history.spent)
     )
     return Stage(predicted, measured, size, accuracy)

@@ -13,9 +13,6 @@ from foveate.policy.reasons import Reason
 from foveate.policy.shapes import CallShape, Device
 from foveate.policy.storage import Needs, ResidentBytes, Room, Storage, plan_storage, room_for
 
-FEW_STEPS = 10
-"""Up to this many steps, a request without CFG may be sparse from its first step."""
-
 
 @dataclass(frozen=True)
 class Rules:
@@ -41,7 +38,6 @@ class Host(NamedTuple):
         in_request: the calls have a known end, at which stored results can be freed.
         other_cache: another library's step cache is on.
         nodes: how many share the video, or 0 without a process group.
-        steps: in the whole schedule.
         guided: a step may have several CFG branches.
         selects_single_keys: as in the `AttentionBackend` that it has.
     """
@@ -50,7 +46,6 @@ class Host(NamedTuple):
     gradients: bool
     other_cache: bool
     nodes: int
-    steps: int
     guided: bool
     selects_single_keys: bool = True
 
@@ -98,7 +93,8 @@ class Setup(NamedTuple):
         int8: it may have q and k in INT8.
         int8_transfers: transfers between nodes may be in INT8.
         may_decide_in_layer: a layer may wait for its probe, and be planned by the result.
-        probe_before_first_step: the steps are too few to spend the first on measuring alone.
+        probe_before_first_step: no CFG magnifies what a probe finds, so a layer may use its probe
+            to be sparse in the first step.
         left_out: why the `rules` leave any choice out.
         forced_steps: for a benchmark, the steps to compute whatever their errors.
     """
@@ -206,7 +202,7 @@ def decide_setup(
         int8=refines and rules.int8 and plain_costs.saved_by_int8(1) > 0,
         int8_transfers=reuse_obstacle is None and rules.int8 and host.nodes > 1,
         may_decide_in_layer=refines,
-        probe_before_first_step=refines and host.steps <= FEW_STEPS and not host.guided,
+        probe_before_first_step=refines and not host.guided,
         left_out=left_out,
     )
 

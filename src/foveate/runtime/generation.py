@@ -398,7 +398,6 @@ class RequestState:
             gradients=torch.is_grad_enabled(),
             other_cache=call.other_cache is not None,
             nodes=0 if model.group is None else len(set(model.group.nodes)),
-            steps=step.steps,
             guided=self.schedule.guided,
             selects_single_keys=work.device.backend.selects_single_keys,
         )

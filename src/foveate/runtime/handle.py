@@ -61,7 +61,7 @@ class Handle:
             steps: how many the sampler takes. By default, one for each of the `sigmas`.
             sigmas: the sigma at which each step begins, from 1 (noise) down towards 0. A sampler
                 that stops early gives those of the whole schedule, and its own count of `steps`.
-            guided: false if every step has one CFG branch. A short schedule can then be sparse
+            guided: false if every step has one CFG branch. The request can then be sparse
                 from its first step.
             prediction: what is predicted: "velocity", "noise" or "denoised".
             stochastic: whether the sampler adds noise at each step, which rules forecasts out. By

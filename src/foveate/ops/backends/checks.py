@@ -97,7 +97,7 @@ def _check_generation(trial: _Trial) -> None:
     _compare("attention in INT8", out, trial.exact)
     selection, sparse = backend.select_and_attend(trial.inputs, layout, *trial.request(_KEEP), True)
     trial.check_sparse(selection, sparse)
-    want = trial.exact.clone()
+    want = trial.exact.to(q.device, copy=True)
     backend.repair(out, q, *backend.fit_repair(q, q))
     _REFERENCE.repair(want, q, *_REFERENCE.fit_repair(q, q))
     _compare("the repair", out, want)
