@@ -207,8 +207,8 @@ def test_the_worst_video_of_a_batch_is_the_one_that_is_reported(monkeypatch):
 
     alone = reported(hard)
     assert reported(easy) < alone / 3
-    # The easy video's forecasts miss by more, so the batch takes its sensitivity from that one.
-    assert alone <= reported(easy, easy, hard, easy, easy) < 1.2 * alone
+    assert alone <= reported(easy, easy, hard, easy, easy) < 1.1 * alone
+    # The easy video's forecasts miss by more, which raises the batch's sensitivity a little.
     monkeypatch.setattr(fitted, "MOST_SENSITIVITY", fitted.LEAST_SENSITIVITY)
     assert reported(easy, easy, hard, easy, easy) == pytest.approx(reported(hard), rel=1e-3)
 

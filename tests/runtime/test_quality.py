@@ -83,6 +83,7 @@ def test_the_sensitivity_is_the_models_however_many_steps_are_computed(generate,
 
     found, real = [], generation.sensitivity_of
     monkeypatch.setattr(fitted, "MOST_SENSITIVITY", 100)
+    monkeypatch.setattr(fitted, "FITTED_TOKENS", 1)  # so that the roughness alone decides
     monkeypatch.setattr(
         generation, "sensitivity_of", lambda *x: found.append(real(*x)) or found[-1]
     )

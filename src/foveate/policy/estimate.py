@@ -93,15 +93,21 @@ def step_weight(sigma: float, span: float, repairs: bool) -> float:
 def sensitivity_of(roughness: Sequence[tuple[float, float]], tokens: int | None) -> float:
     """From the sigmas at which the `roughness` was measured, each with its value without CFG.
 
-    `tokens` is the size of the video, if that is known.
+    `tokens` is the size of the video, if that is known. The roughness of a small video says little
+    about its final error, so the measured value counts in proportion to the size.
     """
+    share = min(1.0, tokens / fitted.FITTED_TOKENS) if tokens else 1.0
+    measured = _measured_sensitivity(roughness)
+    return float(measured**share * fitted.SMALL_VIDEO_SENSITIVITY ** (1 - share))
+
+
+def _measured_sensitivity(roughness: Sequence[tuple[float, float]]) -> float:
     useful = sorted(each for each in roughness if each[0] >= _LAST_USEFUL_SIGMA)
     if not useful:
         return fitted.UNMEASURED_SENSITIVITY
     sigmas, values = np.array(useful).T
-    found = np.interp(fitted.ROUGHNESS_SIGMA, sigmas, values) / fitted.USUAL_ROUGHNESS
-    by_size = min(1.0, tokens / fitted.FITTED_TOKENS) ** fitted.SIZE_POWER if tokens else 1.0
-    found = (found * by_size) ** fitted.ROUGHNESS_POWER
+    relative = np.interp(fitted.ROUGHNESS_SIGMA, sigmas, values) / fitted.USUAL_ROUGHNESS
+    found = relative**fitted.ROUGHNESS_POWER
     return float(np.clip(found, fitted.LEAST_SENSITIVITY, fitted.MOST_SENSITIVITY))
 
 

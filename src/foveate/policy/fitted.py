@@ -89,10 +89,13 @@ LEAST_SENSITIVITY, UNMEASURED_SENSITIVITY, MOST_SENSITIVITY = 0.35, 1.4, 2.5
 GUIDED_ROUGHNESS = 0.75
 """CFG raises the roughness by this power of the norm of its weights, and not the sensitivity."""
 
-# Fitted on both test beds at 1,600 tokens, and the rough one at 6,480: 4 and 20 steps, six prompts.
+FITTED_TOKENS = 32_760
+"""The size of those videos. From this size up, the sensitivity comes from the roughness alone."""
 
-FITTED_TOKENS, SIZE_POWER = 32_760, 0.28
-"""A smaller video's outputs are rougher by this power of its size, although it errs no more."""
+# Fitted on both test beds at 4,160 tokens: the same four schedules, three prompts.
+
+SMALL_VIDEO_SENSITIVITY = 0.8
+"""These videos had a sensitivity between 0.55 and 1.3, which did not follow their roughness."""
 
 # Measured on the distilled rough test bed at 480p: 8 steps with CFG 5, three prompts.
 
