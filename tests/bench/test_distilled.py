@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import foveate
-from foveate.bench import curves, distilled, widening
+from foveate.bench import curves, distilled, methods, widening
 from foveate.fidelity import psnr
 from foveate.runtime import stored
 from tests import oracle, wans
@@ -53,6 +53,19 @@ def test_its_videos_are_compared_with_the_originals_and_later_methods_get_the_or
     assert [exact["error"], exact_afterwards["error"]] == [
         row["error"] for row in curves.load(tmp_path / "alone.json")["rows"]
     ]
+
+
+def test_a_further_tolerance_is_a_point_on_both_curves(folder, tmp_path):
+    out, subject = tmp_path / "videos.json", f"{folder / 'mine.py'}:subject"
+    words = "--tolerance", "0.19", "--tolerance", "0.190", "--only", "* 0.19*"
+    bench(subject, "--out", out, "--distilled", lora := folder / "lora", *words)
+    rows = curves.load(out)["rows"]
+    assert [row["method"] for row in rows] == ["Foveate", "Distilled"] * 2
+    for method in (methods.all_methods([0.19])[0], *distilled.methods_of(lora, False, [0.19])):
+        with method.enabled(load(folder)[0]) as handle:
+            assert handle.config.tolerance == 0.19
+    with pytest.raises(ValueError, match="tolerance"):
+        bench(subject, "--out", out, "--tolerance", "-1")
 
 
 @pytest.mark.parametrize("widens", [False, True])

@@ -6,7 +6,7 @@ original model's dense video.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,10 @@ from foveate.runtime import stored
 from foveate.runtime.handle import Handle
 
 
-def methods_of(folder: Path, widens: bool) -> list[Method]:
-    """A method for each preset tolerance, using the LoRA and attention settings in `folder`."""
+def methods_of(
+    folder: Path, widens: bool, tolerances: Iterable[float | str] = PRESETS
+) -> list[Method]:
+    """A method for each tolerance, using the LoRA and attention settings in `folder`."""
     if not (folder / runs.LORA).is_file():
         raise FileNotFoundError(
             f"{folder} has no {runs.LORA}; --distilled takes the folder of a LoRA from "
@@ -36,10 +38,10 @@ def methods_of(folder: Path, widens: bool) -> list[Method]:
     return [
         Method(
             DISTILLED,
-            f"{preset}, {folder}",
-            functools.partial(_enabled, folder, changed(trained, tolerance=preset), widens),
+            f"{tolerance}, {folder}",
+            functools.partial(_enabled, folder, changed(trained, tolerance=tolerance), widens),
         )
-        for preset in PRESETS
+        for tolerance in tolerances
     ]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -146,13 +146,13 @@ def fewer_steps(share: float) -> Method:
     return Method(FEWER_STEPS, f"{share:.0%}", lambda _: nullcontext(), share)
 
 
-def all_methods() -> list[Method]:
+def all_methods(tolerances: Iterable[float | str] = PRESETS) -> list[Method]:
     """Every method. The peers have their best settings on the prompts used to tune Foveate."""
     sea = (0.25, 1, 2), (0.35, 5, 4), (0.45, 3, 5), (0.7, 2, 6)
     small = functools.partial(Config, cache_gib=1.0, offload_gib=0.0)
     choices = [field.name for field in dataclasses.fields(Rules)]
     return [
-        *(foveate_with(FOVEATE, preset, Config(tolerance=preset)) for preset in PRESETS),
+        *(foveate_with(FOVEATE, str(each), Config(tolerance=each)) for each in tolerances),
         *(foveate_with(SMALL_CACHE, each, small(tolerance=each)) for each in PRESETS),
         foveate_with(WITHOUT, "a cache", Config(cache_gib=0.0, offload_gib=0.0)),
         foveate_with(WITHOUT, "sparse attention", Config(dispatch="dense", reuse=True)),

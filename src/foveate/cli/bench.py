@@ -34,6 +34,10 @@ def bench(
         list[str] | None,
         _videos("Run only the methods that match, such as 'SeaCache *'. May be repeated."),
     ] = None,
+    tolerance: Annotated[
+        list[float] | None,
+        _videos("Also run Foveate at this tolerance, beside its presets. May be repeated."),
+    ] = None,
     calibration: Annotated[
         Path | None, _videos("Also run Foveate with this file from `foveate calibrate`.")
     ] = None,
@@ -113,7 +117,7 @@ def bench(
     grids: list[Any] = [options.numbers("--grid", text, "21x45x80") for text in grid or []]
     if sweep and (grid or keep or heads or head_dim != 128):
         raise ValueError("--sweep chooses the grids, keep ratios and heads itself")
-    needs_diffusers = calibration or distilled or cluster or widen
+    needs_diffusers = tolerance or calibration or distilled or cluster or widen
     if pipeline is None and (prompt or prompts or only or video or needs_diffusers):
         raise ValueError("these options are for whole videos; give a PIPELINE")
     from foveate.bench import plots, suite
@@ -150,7 +154,7 @@ def bench(
             )
         else:
             with ranks.launched():
-                asked = only or (), calibration, distilled, cluster, compile, widen
+                asked = only or (), tolerance or (), calibration, distilled, cluster, compile, widen
                 results = bench_videos.compare(str(pipeline), texts, *asked, video, out)
                 if ranks.rank():
                     return None

@@ -13,6 +13,7 @@ def compare(
     pipeline: str,
     texts: list[str],
     only: Sequence[str],
+    further_tolerances: Sequence[float],
     calibration: Path | None,
     lora: Path | None,
     cluster: Path | None,
@@ -24,11 +25,13 @@ def compare(
     from foveate import ranks
     from foveate.bench import distilled, methods, subjects, traffic, videos
     from foveate.devices import best_device
+    from foveate.policy.config import PRESETS
 
-    if (cluster is None) != (ranks.count() == 1) or (cluster and (calibration or lora)):
+    adds_methods = further_tolerances or calibration or lora
+    if (cluster is None) != (ranks.count() == 1) or (cluster and adds_methods):
         raise ValueError(
             "--cluster needs several ranks under torchrun, and several ranks need --cluster; it "
-            "cannot be combined with --calibration or --distilled"
+            "cannot be combined with --tolerance, --calibration or --distilled"
         )
     compiles = best_device().type == "cuda" and not cluster if compiles is None else compiles
     about = {"pipeline": pipeline, "video": video, "compiled": compiles}
@@ -38,9 +41,10 @@ def compare(
         chosen = videos.chosen_methods(only, traffic.all_methods(cluster))
         counting = functools.partial(traffic.Traffic, cluster)
         return videos.run(load, about | {"ranks": ranks.count()}, chosen, out, counting)
-    offered = methods.all_methods()
+    tolerances: list[float | str] = [*PRESETS, *dict.fromkeys(further_tolerances)]
+    offered = methods.all_methods(tolerances)
     offered += [methods.with_calibration(calibration)] if calibration else []
-    offered += distilled.methods_of(lora, widens) if lora else []
+    offered += distilled.methods_of(lora, widens, tolerances) if lora else []
     return videos.run(load, about, videos.chosen_methods(only, offered), out)
 
 
