@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from foveate.pipelines import comfyui_loras
-from tests import zoo
+from tests import oracle, zoo
 from tests.comfyui.models import build
 from tests.pipelines.test_comfyui_loras import changes, random_lora
 
@@ -21,6 +21,7 @@ TWINS = {
 }
 
 
+@oracle.cpu_sampling
 @pytest.mark.parametrize("name", TWINS)
 def test_every_layer_of_it_changes_the_model_by_its_scale(name, tmp_path):
     import comfy.sd

@@ -1,4 +1,4 @@
-"""Ranks that share one card under NCCL, each beside one process."""
+"""Ranks that share one GPU under NCCL, each beside one process."""
 
 import os
 
@@ -39,8 +39,10 @@ def forecasts(group):
     pipe, size = pipeline(), {"grid": (4, 8, 16), "steps": 14}
     want = wans.sample(pipe, **size)
     settings = {"dispatch": "sparse", "keep": 0.2, "reuse": True, "tolerance": 0.2}
-    for where in ({"layout": "heads"}, {"layout": "sequence"}, {"split_guidance": True}):
-        with foveate.apply(pipe, group=group, **settings, **where) as handle:
+    # Split CFG branches cannot share attention, so sparse calls need a larger tolerance there.
+    split = {"split_guidance": True, "tolerance": 0.6}
+    for where in ({"layout": "heads"}, {"layout": "sequence"}, split):
+        with foveate.apply(pipe, group=group, **settings | where) as handle:
             assert oracle.error(wans.sample(pipe, **size), want) < 0.05, where
         assert handle.report().request.forecast_steps and handle.report().sparse_calls, where
 
