@@ -11,6 +11,7 @@ from foveate.policy import costs, fitted, generation
 from foveate.policy.setup import Rules
 from foveate.runtime import generation_layers, measuring
 from foveate.runtime.model import Variant
+from foveate.runtime.samples import sample_of
 from tests import oracle, wans
 
 GRID = (4, 8, 16)
@@ -164,3 +165,15 @@ def test_the_last_step_is_forecast_only_at_a_small_sigma_and_its_error_is_counte
     report = request.report()
     assert report.schedule == "AAA" + mark and (error > 0) == (mark == ".")
     assert mark == "A" or 0.1 < report.error < error
+
+
+@pytest.mark.parametrize("guidance", [1, 5])
+@pytest.mark.parametrize(("tolerance", "mark"), [(1.0, "."), (1e-9, "A")])
+def test_a_calibration_sees_the_final_latents_however_the_last_step_is_made(
+    pipe, guidance, tolerance, mark
+):
+    seen, config = [], foveate.Config(tolerance=tolerance)
+    with attach(pipe, config, variant=Variant(on_denoised=seen.append)) as handle:
+        latents = wans.sample(pipe, GRID, steps=8, guidance_scale=guidance)
+    assert handle.report().request.schedule[-1] == mark
+    assert oracle.error(seen[-1], sample_of(latents)) < 1e-5

@@ -42,7 +42,7 @@ class Trajectory:
         latents: samples of the first step's, for the video and then any audio.
         step: the present one, and `forecast` its plan.
         earlier_steps: how many it has had before.
-        denoised: a sample of what the last measured step makes of the video, if there is one.
+        denoised: a sample of what the last measured or forecast step makes of the video, if any.
     """
 
     def __init__(
@@ -135,6 +135,7 @@ class Trajectory:
     def finish_step(self) -> None:
         """Give the policy what the present step has measured, if it was computed."""
         if not self.forecast.computes:
+            self.denoised = self._denoised()
             return
         (guidance, errors), self._pooled = self._pooled or self._measure_attention(), None
         if errors or self.obstacle is None:
