@@ -13,16 +13,17 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST)
 
-# The kernels must also compile, and fit, under the oldest Triton that is supported.
-OLDEST = PYTHONPATH=$(abspath $(VENV))/oldest
+# The kernels must also compile, and fit, under the Triton and the NVRTC of the oldest PyTorch.
+OLDEST = PYTHONPATH=$(abspath $(VENV))/oldest \
+  LD_LIBRARY_PATH=$(abspath $(VENV))/oldest/nvidia/cu13/lib LD_PRELOAD=libnvrtc.so.13
 COMPILING = $(PYTEST) tests/kernels/test_compile.py
 
 test-oldest-triton: $(VENV)/oldest
-	$(OLDEST) $(COMPILING) -k "triton and (90 or 89)"
+	$(OLDEST) $(COMPILING) -k "(triton or mma) and (90 or 89)"
 
 test-every-card: $(VENV)/oldest
 	$(COMPILING) -k triton -m ""
-	$(OLDEST) $(COMPILING) -k triton -m ""
+	$(OLDEST) $(COMPILING) -m ""
 
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m exhaustive tests/pipelines tests/runtime tests/train tests/distributed/test_group.py
@@ -47,7 +48,7 @@ $(VENV)/sglang/.installed: tests/sglang/requirements.txt pyproject.toml
 	touch $@
 
 $(VENV)/oldest: $(VENV)/.installed-dev
-	$(BIN)/pip install --no-deps --upgrade --target $@ triton==3.6.0
+	$(BIN)/pip install --no-deps --upgrade --target $@ triton==3.6.0 nvidia-cuda-nvrtc==13.0.88
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -206,6 +206,7 @@ INLINE void store(const Work& work, const Outputs& outputs, const Item& item, Ro
     inverses[r] = total == 0.f ? 0.f : __fdividef(1.f, total), places[r] = __ldg(order + 8 * r);
   }
   UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+    __syncwarp();  // as in `mix`
     const int four = 4 * chunk + (threadIdx.x & 3);
     const float4 least = __ldg((const float4*)values + four);
     const float4 step = __ldg((const float4*)(values + DIM) + four);
