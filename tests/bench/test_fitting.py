@@ -39,9 +39,7 @@ def test_whole_requests_follow_their_forced_plans(short_is_long, kernel_costs):
     )
     rows = requests.measure(fitting.Published(TRANSFORMER, vae, {}, video, TEXT), (4, 20), True)
     for row in rows:
-        marks = (
-            "." if not keep else "A" if keep == 1 else "F" for keep in requests.PLANS[row.steps]
-        )
+        marks = ("F" if keep else "." for keep in requests.PLANS[row.steps])
         assert row.schedule == "".join(marks) and min(*row.foveate, *row.diffusers) > 0
     assert rows[0].first.total > 0 and rows[1].first is None
 

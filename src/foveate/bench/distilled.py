@@ -71,7 +71,7 @@ def _fused(model: nn.Module, file: Path, widens: bool) -> Iterator[None]:
         for path, change in loras.weight_changes(file):
             weight = getattr(layers.get(path), "weight", None)
             if weight is not None and widens:
-                change = widening.widened(f"{path}.weight", change, weight.shape)
+                change = widening.widened(f"{path}.weight", change.to(weight.device), weight.shape)
             if weight is None or weight.shape != change.shape:
                 raise ValueError(f"{file.parent} is a LoRA for another model: {path} does not fit")
             if weight.is_meta or weight.element_size() < 2:

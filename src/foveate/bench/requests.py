@@ -17,15 +17,15 @@ from foveate.devices import best_device, synchronized_time
 from foveate.integrations.apply import attach
 from foveate.ops.dense import fastest_dense
 from foveate.policy.config import Config
-from foveate.policy.plans import Action, LayerPlan, StepPlan, dense_layer
-from foveate.policy.reasons import Reason
+from foveate.policy.plans import Action, LayerPlan, StepPlan
 from foveate.runtime.model import Variant
 
 PLANS = {
-    4: (0.37, 0.19, 0.18, 0),
-    20: (1, 0.34, 0.3, 0.29, 0, 0.28, 0, 0.22, 0, 0, 0.2, 0, 0, 0.19, 0, 0, 0.18, 0, 0.16, 0),
+    4: (0.3, 0.17, 0.15, 0),
+    20: (0.3, 0.38, 0.3, 0.17, 0, 0.17, 0, 0.18, 0, 0, 0.17, 0, 0, 0.17, 0, 0, 0.19, 0, 0.2, 0),
 }
-"""For each step, the mean keep ratio of its layers. It is 0 where the step is forecast."""
+"""For each step, the mean keep ratio of its layers, in which a dense layer or an anchor counts
+as 1. It is 0 where the step is forecast."""
 
 CASES = {
     "Wan 1.3B": (fitting.MODELS["Wan 2.1 1.3B"], (4,)),
@@ -60,7 +60,6 @@ class Row(NamedTuple):
 def _forced(keeps: Sequence[float], plan: StepPlan, computed_before: int) -> StepPlan:
     keep = [each for each in keeps if each][min(computed_before, sum(map(bool, keeps)) - 1)]
     layer = LayerPlan(Action.SPARSE, (keep,), error=0.0)
-    layer = dense_layer(Reason.TOO_FEW_STEPS) if keep == 1 else layer
     return dataclasses.replace(plan, layers=(layer,) * len(plan.layers))
 
 
