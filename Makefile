@@ -13,7 +13,8 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST)
 
-# The kernels must also compile, and fit, under the Triton and the NVRTC of the oldest PyTorch.
+# The kernels must also compile, and fit, with the versions of Triton and NVRTC that come with the
+# oldest supported PyTorch.
 OLDEST = PYTHONPATH=$(abspath $(VENV))/oldest \
   LD_LIBRARY_PATH=$(abspath $(VENV))/oldest/nvidia/cu13/lib LD_PRELOAD=libnvrtc.so.13
 COMPILING = $(PYTEST) tests/kernels/test_compile.py
@@ -47,8 +48,9 @@ $(VENV)/sglang/.installed: tests/sglang/requirements.txt pyproject.toml
 	sed -i '/^    _\(autograd\|meta\)_registrations,/d' $(@D)/lib/*/site-packages/torchvision/__init__.py
 	touch $@
 
-$(VENV)/oldest: $(VENV)/.installed-dev
+$(VENV)/oldest: $(VENV)/.installed-dev Makefile
 	$(BIN)/pip install --no-deps --upgrade --target $@ triton==3.6.0 nvidia-cuda-nvrtc==13.0.88
+	touch $@
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
