@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import foveate
 from foveate import ranks
-from foveate.data import runs
+from foveate.data import parts, runs
 from foveate.fidelity import psnr
 from foveate.generate.compare import compare_subject
 from foveate.generate.loading import load_sampler, load_subject
@@ -174,6 +174,16 @@ def test_a_lora_that_goes_on_is_its_own_teacher(pretrained, clips, tmp_path, pro
     given = distilling(tmp_path / "style", every_key)
     train(None if prompts else clips, tmp_path / "sparse", given, prompts=prompts)
     assert read_metrics(tmp_path / "sparse" / runs.METRICS)[0]["loss"] < 1e-4
+
+
+def test_a_run_opens_after_its_copy_for_comfyui_was_moved_away(pretrained, tmp_path):
+    train(None, run := tmp_path / "run", distilling(pretrained), prompts=["cat"])
+    before = load_sampler(str(run)).pipeline.transformer.state_dict()
+    (run / parts.COMFYUI_LORA).rename(tmp_path / "sparse.safetensors")
+    torch.testing.assert_close(load_sampler(str(run)).pipeline.transformer.state_dict(), before)
+    (run / "foveate.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"foveate\.safetensors is missing"):
+        load_sampler(str(run))
 
 
 @on_cpu

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from foveate import ranks
-from foveate.data import runs
+from foveate.data import parts, runs
 from foveate.fidelity import psnr
 from foveate.generate.compare import compare_subject
 from foveate.generate.loading import load_subject
@@ -70,7 +70,7 @@ def in_diffusers(folder, lora=None):
 @pytest.mark.parametrize("name", SAMPLING)
 def test_the_run_generates_as_its_lora_does_in_diffusers(folders, name, tmp_path):
     train(None, run := tmp_path / "run", job(folders, name), prompts=["red cat", "blue"])
-    assert read_metrics(run / runs.METRICS)[-1]["keep"] < 1 and (run / runs.COMFYUI_LORA).is_file()
+    assert read_metrics(run / runs.METRICS)[-1]["keep"] < 1 and (run / parts.COMFYUI_LORA).is_file()
     subject, original = load_subject(str(run), ["red"], 0, {}), in_diffusers(folders[name])
     got = subject.cases[0].video()
     assert psnr(in_diffusers(folders[name], run), got) > 10 + psnr(original, got)

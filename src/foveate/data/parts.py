@@ -7,6 +7,7 @@ from pathlib import Path
 from foveate.files import read_json, write_json
 
 NAME = "parts.json"
+COMFYUI_LORA = "comfyui/lora.safetensors"
 _FORMAT = "foveate-parts", 1
 _BLOCK = 2**24
 _SAMPLES, _SAMPLE = 256, 2**12
@@ -35,6 +36,8 @@ def check(folder: Path) -> None:
         raise ValueError(f"{folder / NAME} is damaged")
     for name, digest in listed.items():
         if not (folder / name).is_file():
+            if name == COMFYUI_LORA:
+                continue  # users move it into ComfyUI, and Foveate never reads it
             raise ValueError(f"{folder / name} is missing")
         if _digest(folder / name) != digest:
             raise ValueError(f"{folder / name} is damaged: it does not match its digest")

@@ -85,5 +85,5 @@ def _write_for_comfyui(
             f"Foveate does not know ComfyUI's name for the layer {unknown[0]}, so ComfyUI may "
             "ignore that part of the LoRA"
         )
-    (file := folder / runs.COMFYUI_LORA).parent.mkdir()
+    (file := folder / parts.COMFYUI_LORA).parent.mkdir()
     comfyui_loras.save(naming, weights, (lora.alpha or lora.rank) / lora.rank, file)
